@@ -1,0 +1,56 @@
+"""Sections and option types that several commands share."""
+
+import codecs
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, NonNegativeInt
+
+from mtdist.config.options import PER_NODE, Flag, Text, section
+
+Precision = Literal["bf16", "fp16", "fp32"]
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("is not a known encoding; try utf-8, latin-1 or cp1252") from None
+    return codecs.lookup(name).name
+
+
+def _language_code(code: str) -> str:
+    if "/" in code or code != code.strip():
+        raise ValueError("should be a language code as it stands in the file names, such as en")
+    return code
+
+
+Encoding = Annotated[str, AfterValidator(_text_encoding)]
+Language = Annotated[Text, AfterValidator(_language_code)]
+
+
+@section
+class DataBinConfig:
+    """Data."""
+
+    data: Annotated[Path, Flag(positional=True, per_node=True)]
+    """The data-bin folder that preprocess wrote. Usually given as the first argument."""
+    source_lang: Annotated[Language | None, Flag(aliases=("-s",), per_node=True)] = None
+    """The language to translate from. By default it is read from the file names."""
+    target_lang: Annotated[Language | None, Flag(aliases=("-t",), per_node=True)] = None
+    """The language to translate into. By default it is read from the file names."""
+    task: Literal["translation"] = "translation"
+    """fairseq's name for what mtdist does."""
+
+
+@section
+class DeviceConfig:
+    """Device."""
+
+    cpu: Annotated[bool, PER_NODE] = False
+    """Use the CPU even if there is a GPU."""
+    device_id: Annotated[NonNegativeInt, PER_NODE] = 0
+    """The GPU to use; with several ranks on a node, the first one's."""
+    precision: Annotated[Literal["auto", Precision], Flag(shorthands=("fp16", "bf16"))] = "auto"
+    """The number format to compute in. auto trains in the best that every node has, and decodes
+    in fp32."""

@@ -1,0 +1,174 @@
+"""Options as dataclass fields, and the way between a config and a flat dict of values.
+
+A config is a frozen dataclass whose fields are options or further sections. Option names are
+unique across a config's sections, because flags and YAML keys have one flat namespace.
+"""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, TypeVar, dataclass_transform
+
+import pydantic
+from pydantic import BeforeValidator, Field
+from pydantic.fields import FieldInfo
+
+from mtdist.errors import ConfigError
+
+T = TypeVar("T")
+Values = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    """What a field's type and default cannot say about an option. Goes in `Annotated`."""
+
+    aliases: tuple[str, ...] = ()
+    """Other spellings, dashes included."""
+    shorthands: tuple[str, ...] = ()
+    """Values that are switches of their own, as `--fp16` is for `--precision fp16`."""
+    bare: str | None = None
+    """The value when the flag is given without one."""
+    positional: bool = False
+    """May also be given as the command's one bare argument."""
+    per_node: bool = False
+    """May differ between the nodes of a run."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    name: str
+    section: type
+    field: FieldInfo
+    flag: Flag
+
+    @property
+    def is_switch(self) -> bool:
+        return self.field.annotation is bool
+
+    @property
+    def help(self) -> str:
+        return " ".join((self.field.description or "").split())
+
+
+def _split_commas(value: object) -> object:
+    if isinstance(value, str):
+        return [item.strip() for item in value.strip().strip("()[]").split(",")]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+CommaList = Annotated[tuple[T, ...], BeforeValidator(_split_commas), Field(min_length=1)]
+Text = Annotated[str, Field(min_length=1)]
+Probability = Annotated[float, Field(ge=0, lt=1)]
+PER_NODE = Flag(per_node=True)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def section(cls: type[T]) -> type[T]:
+    """Make a validated, frozen dataclass. The docstring under each field is its help text."""
+    rules = pydantic.ConfigDict(use_attribute_docstrings=True, extra="forbid", allow_inf_nan=False)
+    return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=rules)  # type: ignore[return-value]
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def options_of(config_type: type) -> dict[str, Option]:
+    """Every option of a config, its sections' included, in the order of declaration."""
+    options = {}
+    for name, field in _fields(config_type).items():
+        if inner := _section_type(field):
+            options.update(options_of(inner))
+        else:
+            flag = next((item for item in field.metadata if isinstance(item, Flag)), Flag())
+            options[name] = Option(name, config_type, field, flag)
+    return options
+
+
+def canonical(config_type: type, values: Mapping[str, Any], origin: str) -> Values:
+    """Key `values` by option name, whichever of an option's spellings they use."""
+    options = options_of(config_type)
+    names = {_as_name(alias): o.name for o in options.values() for alias in o.flag.aliases}
+    names |= {name: name for name in options}
+    shorthands = {value: o.name for o in options.values() for value in o.flag.shorthands}
+    result = {}
+    for key, value in values.items():
+        spelling = _as_name(key)
+        if spelling in names:
+            result[names[spelling]] = value
+        elif spelling not in shorthands:
+            known = (name.replace("_", "-") for name in [*names, *shorthands])
+            raise ConfigError(f"{origin}: unknown key '{key}'.{suggestion(key, known)}")
+        elif _is_true(key, value):
+            result[shorthands[spelling]] = spelling
+    return result
+
+
+def build(config_type: type[T], values: Mapping[str, Any]) -> T:
+    """Validate flat `values` into a config. Values of other configs' options are passed over."""
+    arguments: Values = {}
+    for name, field in _fields(config_type).items():
+        if inner := _section_type(field):
+            arguments[name] = build(inner, values)
+        elif values.get(name) is not None:
+            arguments[name] = values[name]
+    try:
+        return config_type(**arguments)
+    except pydantic.ValidationError as error:
+        raise ConfigError("\n".join(_explain(e, values) for e in error.errors())) from None
+
+
+def flatten(config: object) -> Values:
+    """The inverse of `build`, in types that JSON and YAML can hold."""
+    values = {}
+    for name, field in _fields(type(config)).items():
+        value = getattr(config, name)
+        if _section_type(field):
+            values.update(flatten(value))
+        else:
+            values[name] = _PLAIN.dump_python(value, mode="json")
+    return values
+
+
+def shared_options(config: object) -> Values:
+    """The values that describe the run, and not one node's part in it."""
+    options = options_of(type(config))
+    return {name: v for name, v in flatten(config).items() if not options[name].flag.per_node}
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, or nothing."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+_PLAIN: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(Any)
+
+
+def _fields(config_type: Any) -> dict[str, FieldInfo]:
+    return dict(config_type.__pydantic_fields__)
+
+
+def _section_type(field: FieldInfo) -> type | None:
+    kind = field.annotation
+    return kind if isinstance(kind, type) and dataclasses.is_dataclass(kind) else None
+
+
+def _as_name(spelling: str) -> str:
+    return spelling.lstrip("-").replace("-", "_")
+
+
+def _is_true(key: str, value: object) -> bool:
+    try:
+        return pydantic.TypeAdapter(bool).validate_python(value)
+    except pydantic.ValidationError:
+        raise ConfigError(f"{flag_name(_as_name(key))} {value}: should be true or false.") from None
+
+
+def _explain(error: Mapping[str, Any], values: Mapping[str, Any]) -> str:
+    name = error["loc"][0]
+    if name not in values or values[name] is None:
+        return f"{flag_name(name)} is required."
+    reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return f"{flag_name(name)} {values[name]!r}: {reason}."

@@ -1,0 +1,42 @@
+"""fairseq's `--arch` presets, as differences from the defaults in `ModelConfig`."""
+
+from mtdist.config.options import Values, suggestion
+from mtdist.errors import ConfigError
+
+
+def _both_sides(**values: object) -> Values:
+    return {f"{side}_{name}": v for side in ("encoder", "decoder") for name, v in values.items()}
+
+
+_BIG = _both_sides(embed_dim=1024, ffn_embed_dim=4096, attention_heads=16) | {"dropout": 0.3}
+
+PRESETS: dict[str, Values] = {
+    "transformer": {},
+    "transformer_wmt_en_de": {},
+    "transformer_tiny": _both_sides(layers=2, attention_heads=2)
+    | {"encoder_embed_dim": 64, "encoder_ffn_embed_dim": 64},
+    "transformer_iwslt_de_en": _both_sides(embed_dim=512, ffn_embed_dim=1024, attention_heads=4),
+    "transformer_vaswani_wmt_en_de_big": _BIG,
+    "transformer_vaswani_wmt_en_fr_big": _BIG | {"dropout": 0.1},
+    "transformer_wmt_en_de_big": _BIG | {"attention_dropout": 0.1},
+    "transformer_wmt_en_de_big_t2t": _BIG
+    | _both_sides(normalize_before=True)
+    | {"attention_dropout": 0.1, "activation_dropout": 0.1},
+}
+
+
+def with_preset(values: Values) -> Values:
+    """Fill what `values` leaves open from its preset."""
+    given = {name: value for name, value in values.items() if value is not None}
+    arch = str(given.get("arch", "transformer"))
+    if arch not in PRESETS:
+        raise ConfigError(
+            f"--arch {arch} is not supported.{suggestion(arch, PRESETS)}\n"
+            f"The presets are: {', '.join(PRESETS)}."
+        )
+    merged = PRESETS[arch] | given
+    # As in fairseq, the decoder's widths follow the encoder's; its depth and heads do not.
+    for width in ("embed_dim", "ffn_embed_dim"):
+        if f"encoder_{width}" in merged:
+            merged.setdefault(f"decoder_{width}", merged[f"encoder_{width}"])
+    return merged

@@ -1,0 +1,51 @@
+"""Config files: one YAML mapping whose keys are flag names."""
+
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from mtdist.config.options import Values, canonical, flatten
+from mtdist.errors import ConfigError
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the option's type to read: `no` is Norwegian, `5e-4` a number."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(":null")]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                problem = f"the key '{key.value}' is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_config_file(config_type: type, path: Path) -> Values:
+    try:
+        document = yaml.load(path.read_bytes(), _TextLoader)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line}: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if document is None:
+        return {}
+    if not isinstance(document, dict):
+        raise ConfigError(f"{path} should hold 'flag-name: value' lines, such as 'lr: 5e-4'.")
+    return canonical(config_type, {str(key): value for key, value in document.items()}, str(path))
+
+
+def config_as_yaml(config: object) -> str:
+    """Text that `--config` reads back to the same config."""
+    values = {name.replace("_", "-"): value for name, value in flatten(config).items()}
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)

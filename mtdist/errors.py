@@ -1,0 +1,49 @@
+"""Expected failures. Each says what is wrong, where, and what to do. Any other is a bug."""
+
+import signal
+
+
+class MtdistError(Exception):
+    """The base of every error that mtdist raises on purpose."""
+
+    exit_code = 1
+
+
+class ConfigError(MtdistError):
+    """A flag or config key is unknown, or the settings cannot work."""
+
+    exit_code = 2
+
+
+class DataError(MtdistError):
+    """Text, a data-bin or a checkpoint is missing, damaged or cannot be written."""
+
+    exit_code = 3
+
+
+class ClusterError(MtdistError):
+    """The ranks cannot meet, agree or stay connected."""
+
+    exit_code = 4
+
+
+class InterruptError(MtdistError):
+    """A signal stopped the run."""
+
+    def __init__(self, message: str, signal_number: int = signal.SIGINT) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number
+
+
+def error_for(exit_code: int, message: str) -> MtdistError:
+    """Rebuild an error that crossed a process boundary as its exit code and message."""
+    if exit_code > 128:
+        return InterruptError(message, exit_code - 128)
+    kinds = {kind.exit_code: kind for kind in (ConfigError, DataError, ClusterError)}
+    return kinds.get(exit_code, MtdistError)(message)
+
+
+def describe_os_error(error: OSError) -> str:
+    """The file and the cause, without the errno."""
+    cause = error.strerror or str(error)
+    return f"{error.filename}: {cause}" if error.filename else cause
