@@ -1,0 +1,1 @@
+"""Binarised corpora and the plan of batches. Knows no ranks."""

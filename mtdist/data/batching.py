@@ -1,0 +1,74 @@
+"""The batch plan: a pure function of the corpus, the limits, the seed and the epoch."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mtdist.data.data_bin import ParallelCorpus
+from mtdist.data.indexed import Indices
+
+Lengths = NDArray[np.integer]
+
+
+@dataclass(frozen=True)
+class BatchLimits:
+    max_tokens: int | None
+    """On a batch's sentences times its longest one, which is how fairseq counts."""
+    max_sentences: int | None = None
+    multiple: int = 1
+    """A batch that is cut short by a limit keeps a multiple of this many sentences."""
+
+
+@dataclass(frozen=True)
+class EpochPlan:
+    """All that decides an epoch's micro-batches. A checkpoint keeps it, to finish the epoch by."""
+
+    corpus_fingerprint: str
+    seed: int
+    limits: BatchLimits
+    max_source_length: int
+    max_target_length: int
+
+    def usable_pairs(self, corpus: ParallelCorpus) -> Indices:
+        """The pairs that have text on both sides and are not too long."""
+        source, target = corpus.source.lengths, corpus.target.lengths
+        has_text = (source > 1) & (target > 1)  # the end-of-sentence id is always there
+        fits = (source <= self.max_source_length) & (target <= self.max_target_length)
+        return np.flatnonzero(has_text & fits)
+
+    def micro_batches(self, corpus: ParallelCorpus, epoch: int) -> list[Indices]:
+        """Each usable pair once. Every epoch has the same shapes, with new members and order."""
+        generator = np.random.default_rng([self.seed, epoch])
+        batches = batch_pairs(corpus, generator.permutation(self.usable_pairs(corpus)), self.limits)
+        return [batches[index] for index in generator.permutation(len(batches))]
+
+
+def batch_pairs(corpus: ParallelCorpus, pairs: Indices, limits: BatchLimits) -> list[Indices]:
+    """Batch pairs of like lengths; those of equal lengths stay in the order given."""
+    source, target = corpus.source.lengths[pairs], corpus.target.lengths[pairs]
+    order = np.lexsort((target, source))
+    return _cut(pairs[order], np.maximum(source, target)[order], limits)
+
+
+def batch_by_length(lengths: Lengths, limits: BatchLimits) -> list[Indices]:
+    """Batch single sentences of like lengths, as indices into `lengths`."""
+    order = np.argsort(lengths, kind="stable")
+    return _cut(order, lengths[order], limits)
+
+
+def _cut(items: Indices, lengths: Lengths, limits: BatchLimits) -> list[Indices]:
+    """Cut `items` into the longest runs that fit. One that fits nowhere is a batch by itself."""
+    batches = []
+    start = 0
+    while start < len(items):
+        size = min(len(items) - start, limits.max_sentences or len(items))
+        if limits.max_tokens:
+            window = lengths[start : start + min(size, limits.max_tokens // int(lengths[start]))]
+            costs = np.maximum.accumulate(window) * np.arange(1, len(window) + 1)
+            size = max(1, int(np.searchsorted(costs, limits.max_tokens, side="right")))
+        if start + size < len(items) and size > limits.multiple:
+            size -= size % limits.multiple
+        batches.append(items[start : start + size])
+        start += size
+    return batches

@@ -1,0 +1,96 @@
+"""The mapping between symbols and ids, in fairseq's `dict.txt` format."""
+
+from collections.abc import Iterable, Mapping
+from itertools import zip_longest
+from pathlib import Path
+
+from mtdist.errors import DataError
+from mtdist.text.lines import read_lines
+
+SPECIAL_SYMBOLS = ("<s>", "<pad>", "</s>", "<unk>")
+BOS, PAD, EOS, UNK = range(len(SPECIAL_SYMBOLS))
+
+_OVERWRITE = " #fairseq:overwrite"
+
+
+class Dictionary:
+    """Four special symbols, then one for each entry. Equal dictionaries give equal ids."""
+
+    def __init__(self, entries: Iterable[tuple[str, int]]) -> None:
+        self._entries = list(entries)
+        self.symbols = [*SPECIAL_SYMBOLS, *(symbol for symbol, _ in self._entries)]
+        self._ids = {symbol: index for index, symbol in enumerate(self.symbols)}
+
+    @classmethod
+    def from_counts(
+        cls,
+        counts: Mapping[str, int],
+        threshold: int = 0,
+        max_size: int = -1,
+        padding_factor: int = 8,
+    ) -> "Dictionary":
+        """Order symbols by falling count, then by code point, and pad the size as fairseq does."""
+        entries = sorted(
+            ((s, n) for s, n in counts.items() if n >= threshold and s not in SPECIAL_SYMBOLS),
+            key=lambda entry: (-entry[1], entry[0]),
+        )
+        if max_size > 0:
+            del entries[max(0, max_size - len(SPECIAL_SYMBOLS)) :]
+        missing = -(len(SPECIAL_SYMBOLS) + len(entries)) % padding_factor
+        fillers = (f"madeupword{index:04d}" for index in range(10_000))
+        unused = (filler for filler in fillers if filler not in counts)
+        return cls(entries + [(next(unused), 0) for _ in range(missing)])
+
+    @classmethod
+    def load(cls, path: Path) -> "Dictionary":
+        return cls.parse(read_lines(path), str(path))
+
+    @classmethod
+    def parse(cls, lines: Iterable[str], origin: str) -> "Dictionary":
+        entries = []
+        seen = set(SPECIAL_SYMBOLS)
+        for number, line in enumerate(lines, start=1):
+            if not (line := line.rstrip()):
+                continue
+            symbol, _, count = line.removesuffix(_OVERWRITE).rpartition(" ")
+            if not symbol or not count.removeprefix("-").isdecimal():
+                raise DataError(
+                    f"{origin}, line {number}: expected 'symbol count', but found {line[:60]!r}."
+                )
+            if symbol in seen and not line.endswith(_OVERWRITE):
+                raise DataError(
+                    f"{origin}, line {number}: {symbol!r} already has an id. Remove the line, or "
+                    f"end it with '{_OVERWRITE.strip()}' to give the symbol a second one."
+                )
+            seen.add(symbol)
+            entries.append((symbol, int(count)))
+        return cls(entries)
+
+    def as_text(self) -> str:
+        lines = []
+        seen = set(SPECIAL_SYMBOLS)
+        for symbol, count in self._entries:
+            lines.append(f"{symbol} {count}{_OVERWRITE if symbol in seen else ''}\n")
+            seen.add(symbol)
+        return "".join(lines)
+
+    def encode(self, symbols: Iterable[str]) -> list[int]:
+        """The ids of a sentence, with the end-of-sentence id last."""
+        lookup = self._ids.get
+        return [*[lookup(symbol, UNK) for symbol in symbols], EOS]
+
+    def decode(self, ids: Iterable[int], unknown: str = "<unk>") -> list[str]:
+        return [unknown if i == UNK else self.symbols[i] for i in ids if i not in (BOS, EOS)]
+
+    def first_difference(self, other: "Dictionary") -> str | None:
+        for index, (mine, theirs) in enumerate(zip_longest(self.symbols, other.symbols)):
+            if mine != theirs:
+                mine, theirs = ("missing" if s is None else repr(s) for s in (mine, theirs))
+                return f"id {index} is {mine} in the first and {theirs} in the second"
+        return None
+
+    def __len__(self) -> int:
+        return len(self.symbols)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Dictionary) and self.symbols == other.symbols

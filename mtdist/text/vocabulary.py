@@ -1,0 +1,65 @@
+"""Everything that turns one language's text into ids and back."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mtdist.errors import DataError
+from mtdist.text.dictionary import Dictionary
+from mtdist.text.subwords import SubwordModel, remove_marks
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    language: str
+    dictionary: Dictionary
+    subwords: SubwordModel | None = None
+    """Without it, text is split at spaces."""
+
+    def encode(self, sentences: Sequence[str], threads: int = 1) -> list[list[int]]:
+        return [self.dictionary.encode(s) for s in split(sentences, self.subwords, threads)]
+
+    def as_symbols(self, ids: Iterable[int], remove_bpe: str | None = None) -> str:
+        """The symbols with spaces between them, or joined as `--remove-bpe` asks."""
+        return _spaced(self.dictionary.decode(ids), remove_bpe)
+
+    def as_text(
+        self, ids: Iterable[int], remove_bpe: str | None = None, unknown: str = "<unk>"
+    ) -> str:
+        """As near to plain text as this vocabulary can get."""
+        symbols = self.dictionary.decode(ids, unknown)
+        return self.subwords.join(symbols) if self.subwords else _spaced(symbols, remove_bpe)
+
+
+class VocabularyPair(NamedTuple):
+    source: Vocabulary
+    target: Vocabulary
+
+    @property
+    def languages(self) -> str:
+        return f"{self.source.language}-{self.target.language}"
+
+    def require_same_ids(self, data: "VocabularyPair", checkpoint: object) -> None:
+        """Refuse to run a checkpoint, whose vocabularies these are, on data with other ids."""
+        if self.languages != data.languages:
+            raise DataError(
+                f"{checkpoint} translates {self.languages}, but the data is {data.languages}. "
+                "Check --source-lang and --target-lang."
+            )
+        for mine, theirs in zip(self, data, strict=True):
+            if difference := mine.dictionary.first_difference(theirs.dictionary):
+                raise DataError(
+                    f"{checkpoint} and the data have different [{mine.language}] dictionaries: "
+                    f"{difference}.\nPreprocess with the model's own --srcdict and --tgtdict."
+                )
+
+
+def split(
+    sentences: Sequence[str], subwords: SubwordModel | None, threads: int = 1
+) -> list[list[str]]:
+    return subwords.split(sentences, threads) if subwords else [s.split() for s in sentences]
+
+
+def _spaced(symbols: list[str], remove_bpe: str | None) -> str:
+    text = " ".join(symbols)
+    return remove_marks(text, remove_bpe) if remove_bpe else text
