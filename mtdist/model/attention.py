@@ -1,0 +1,111 @@
+"""Multi-head attention: over packed rows for whole sentences, and over a cache for decoding."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mtdist.model.cpu_kernels import Dropout, Linear
+from mtdist.model.packing import Packed
+
+
+class KeysAndValues(NamedTuple):
+    """Each is [batch, heads, length, head width]."""
+
+    keys: Tensor
+    values: Tensor
+
+    def select(self, indices: Tensor) -> "KeysAndValues":
+        return KeysAndValues(*(tensor.index_select(0, indices) for tensor in self))
+
+
+class _Attention(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads, self.head_width = heads, width // heads
+        self.dropout = Dropout(dropout)
+        self.out_proj = Linear(width, width)
+        nn.init.xavier_uniform_(self.out_proj.weight)
+        nn.init.zeros_(self.out_proj.bias)
+
+    def _split_heads(self, grid: Tensor) -> tuple[Tensor, ...]:
+        """[batch, length, n x width] to n of [batch, heads, length, head width]."""
+        parts = grid.view(*grid.shape[:2], -1, self.heads, self.head_width).permute(2, 0, 3, 1, 4)
+        return (parts.contiguous() if grid.is_cpu else parts).unbind()
+
+    def _attend(self, queries: Tensor, seen: KeysAndValues, visible: Tensor | None) -> Tensor:
+        """Returns [batch, queries, width]. `visible` is [batch, keys], or None for causal."""
+        length = queries.size(2)
+        if queries.is_cpu:
+            # On the CPU, SDPA is half as fast as plain products in fp32, and far slower in bf16.
+            scores = (queries @ seen.keys.mT).mul_(self.head_width**-0.5)
+            if visible is not None:
+                scores += visible[:, None, None].to(scores.dtype).log()
+            elif length > 1:
+                scores += scores.new_full((length, length), -torch.inf).triu_(1)
+            mixed = self.dropout(scores.softmax(-1)) @ seen.values
+        else:
+            mixed = F.scaled_dot_product_attention(
+                queries,
+                *seen,
+                attn_mask=None if visible is None else visible[:, None, None],
+                dropout_p=self.dropout.active_probability,
+                is_causal=visible is None and length > 1,
+            )
+        result: Tensor = mixed.transpose(1, 2).flatten(2)
+        return result
+
+
+class SelfAttention(_Attention):
+    def __init__(self, width: int, heads: int, dropout: float, *, causal: bool) -> None:
+        super().__init__(width, heads, dropout)
+        self.causal = causal
+        self.qkv_proj = _stacked_projections(width, width, count=3, gain=2**-0.5)
+
+    def forward(self, x: Tensor, packed: Packed) -> Tensor:
+        queries, *seen = self._split_heads(packed.to_grid(self.qkv_proj(x)))
+        # Padding is on the right, so a causal mask hides it too.
+        visible = None if self.causal else packed.is_token
+        mixed = self._attend(queries, KeysAndValues(*seen), visible)
+        result: Tensor = self.out_proj(packed.to_rows(mixed))
+        return result
+
+    def step(self, x: Tensor, past: KeysAndValues | None) -> tuple[Tensor, KeysAndValues]:
+        """Attend from one new token of each hypothesis to itself and its `past`."""
+        query, *new = self._split_heads(self.qkv_proj(x)[:, None])
+        if past is not None:
+            new = [torch.cat(pair, dim=2) for pair in zip(past, new, strict=True)]
+        seen = KeysAndValues(*new)
+        return self.out_proj(self._attend(query, seen, None)[:, 0]), seen
+
+
+class CrossAttention(_Attention):
+    def __init__(self, width: int, source_width: int, heads: int, dropout: float) -> None:
+        super().__init__(width, heads, dropout)
+        gain = 2**-0.5 if source_width == width else 1.0  # as fairseq has it
+        self.q_proj = _stacked_projections(width, width, count=1, gain=gain)
+        self.kv_proj = _stacked_projections(source_width, width, count=2, gain=gain)
+
+    def read_source(self, encoded: Tensor, source: Packed) -> KeysAndValues:
+        return KeysAndValues(*self._split_heads(source.to_grid(self.kv_proj(encoded))))
+
+    def forward(self, x: Tensor, packed: Packed, encoded: Tensor, source: Packed) -> Tensor:
+        (queries,) = self._split_heads(packed.to_grid(self.q_proj(x)))
+        mixed = self._attend(queries, self.read_source(encoded, source), source.is_token)
+        result: Tensor = self.out_proj(packed.to_rows(mixed))
+        return result
+
+    def step(self, x: Tensor, source: KeysAndValues, is_token: Tensor) -> Tensor:
+        """A sentence's hypotheses attend as its queries, so they share one copy of the source."""
+        (queries,) = self._split_heads(self.q_proj(x).unflatten(0, (len(is_token), -1)))
+        result: Tensor = self.out_proj(self._attend(queries, source, is_token).flatten(0, 1))
+        return result
+
+
+def _stacked_projections(in_width: int, width: int, count: int, gain: float) -> Linear:
+    """Several projections as one matrix product, each initialised as if it stood alone."""
+    projection = Linear(in_width, count * width)
+    for part in projection.weight.detach().chunk(count):
+        nn.init.xavier_uniform_(part, gain)
+    return projection

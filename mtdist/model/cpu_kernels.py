@@ -1,0 +1,119 @@
+"""Replacements for the torch CPU kernels that are slow or inexact. A GPU needs none of them."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mtdist.text.dictionary import PAD
+
+
+@cache
+def _onednn_beats_mkl() -> bool:
+    """torch multiplies fp32 with MKL, which leaves AVX-512 unused on AMD: half the speed."""
+    cpuinfo = Path("/proc/cpuinfo")
+    return (
+        torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        and cpuinfo.exists()
+        and "AuthenticAMD" in cpuinfo.read_text()
+    )
+
+
+def _wants_onednn(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and _onednn_beats_mkl()
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return result
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for two matrices, outside autograd."""
+    if not _wants_onednn(a):
+        return a @ b
+    # oneDNN copies a transposed left side, so let that be the smaller of the two.
+    if not a.is_contiguous() and b.numel() < a.numel():
+        return _onednn_linear(b.T, a).T
+    return _onednn_linear(a, b.T)
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _onednn_linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        return matmul(grad, weight), matmul(grad.T, x), grad.sum(0)
+
+
+class Linear(nn.Linear):
+    """For [rows, features] input."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        project = _OneDnnLinear.apply if _wants_onednn(x) else F.linear
+        result: Tensor = project(x, self.weight, self.bias)
+        return result
+
+
+def _sums_in_16_bits(x: Tensor) -> bool:
+    """On the CPU, torch sums the next two layers' parameter gradients in the input's own type.
+
+    Over a batch of bf16 rows that loses up to a third of the sum.
+    """
+    return x.is_cpu and x.dtype != torch.float32 and torch.is_grad_enabled()
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        if not _sums_in_16_bits(x):
+            return super().forward(x)
+        normalized = F.layer_norm(x, self.normalized_shape, eps=self.eps)
+        return torch.addcmul(self.bias, normalized, self.weight)
+
+
+class Embedding(nn.Embedding):
+    def __init__(self, size: int, width: int) -> None:
+        super().__init__(size, width, padding_idx=PAD)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.embedding_dim**-0.5)
+        nn.init.zeros_(self.weight[PAD])
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if not _sums_in_16_bits(self.weight):
+            return super().forward(ids)
+        return F.embedding(ids, self.weight.float(), PAD).to(self.weight.dtype)
+
+
+class Dropout(nn.Module):
+    """Draws from the device's default generator, which activation checkpointing replays."""
+
+    def __init__(self, probability: float) -> None:
+        super().__init__()
+        self.probability = probability
+
+    @property
+    def active_probability(self) -> float:
+        return self.probability if self.training else 0.0
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.active_probability:
+            return x
+        return x * self._scaled_mask(x) if x.is_cpu else F.dropout(x, self.probability)
+
+    def _scaled_mask(self, x: Tensor) -> Tensor:
+        # torch draws a number for each element; cutting each draw into four is ten times faster.
+        draws = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        levels = draws.view(torch.int16)[: x.numel()].view(x.shape)
+        threshold = int(self.probability * 2**16) - 2**15
+        # 1 from the threshold up, else 0. A comparison would go through bool, which is slow.
+        keep = levels.clamp_(threshold - 1, threshold).sub_(threshold - 1)
+        return keep.to(x.dtype).mul_(1 / (1 - self.probability))

@@ -1,0 +1,96 @@
+"""The output layer and label-smoothed cross-entropy, a chunk of rows at a time.
+
+The logits of a whole batch are the largest tensor in training. Here each chunk's logits are
+turned into its share of the gradients at once, and then dropped.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtdist.model.cpu_kernels import matmul
+
+# Logits in a chunk: what stays in a CPU's cache, or what keeps a GPU busy.
+_CPU_CHUNK_LOGITS = 2**22
+_GPU_CHUNK_LOGITS = 2**26
+
+
+class Loss(NamedTuple):
+    """Sums over the target tokens, in nats."""
+
+    smoothed: Tensor
+    nll: Tensor
+
+
+def output_loss(
+    hidden: Tensor, weight: Tensor, target: Tensor, smoothing: float, gradient_scale: float = 1.0
+) -> Loss:
+    """The loss of `hidden @ weight.T` against `target`; rows of `hidden` beyond it are filler.
+
+    The gradients, but not the loss, come out multiplied by `gradient_scale`. fp16 needs that
+    here, before the smallest of them are rounded to zero.
+    """
+    with_gradients = torch.is_grad_enabled()
+    return Loss(
+        *_OutputLoss.apply(hidden, weight, target, smoothing, gradient_scale, with_gradients)
+    )
+
+
+class _OutputLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        target: Tensor,
+        smoothing: float,
+        gradient_scale: float,
+        with_gradients: bool,
+    ) -> tuple[Tensor, Tensor]:
+        vocabulary = len(weight)
+        # The smoothed distribution is `on_every` everywhere, plus `on_target` at the target.
+        on_every = smoothing / (vocabulary - 1)
+        on_target = 1 - smoothing - on_every
+        # fp16 cannot hold small probabilities; bf16 has the range of fp32.
+        probability_type = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype
+        chunk_logits = _CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS
+        chunk_rows = max(64, chunk_logits // vocabulary // 64 * 64)
+
+        target_logits, target_probabilities, hidden_grads = [], [], []
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+        for rows, wanted in zip(
+            hidden.split(chunk_rows), target[:, None].split(chunk_rows), strict=True
+        ):
+            logits = matmul(rows, weight.T)
+            probabilities = logits.softmax(-1, dtype=probability_type)
+            target_logits.append(logits.gather(1, wanted))
+            target_probabilities.append(probabilities.gather(1, wanted))
+            if with_gradients:
+                grad = probabilities.scatter_(1, wanted, target_probabilities[-1] - on_target)
+                grad -= on_every
+                grad[len(wanted) :] = 0
+                if gradient_scale != 1:
+                    grad *= gradient_scale
+                grad = grad.to(hidden.dtype)
+                hidden_grads.append(matmul(grad, weight))
+                weight_grad += matmul(grad.T, rows)
+        if with_gradients:
+            ctx.save_for_backward(torch.cat(hidden_grads), weight_grad.to(weight.dtype))
+
+        # The floor caps a token's reported loss at 87 nats, and leaves the gradients alone.
+        floor = torch.finfo(torch.float32).tiny
+        nll = -torch.cat(target_probabilities).float().clamp(min=floor).log().sum()
+        # The sum of -log p over the vocabulary follows from the normalisers and the sum of all
+        # logits, and that sum is linear in the inputs: no further pass over the logits is needed.
+        normalisers = nll + torch.cat(target_logits).sum(dtype=torch.float32)
+        hidden_sum = hidden[: len(target)].sum(0, dtype=torch.float32)
+        all_logits = hidden_sum @ weight.sum(0, dtype=torch.float32)
+        smoothed = on_target * nll + on_every * (vocabulary * normalisers - all_logits)
+        ctx.mark_non_differentiable(nll)
+        return smoothed, nll
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_grad, weight_grad = ctx.saved_tensors
+        return hidden_grad * grad, weight_grad * grad, None, None, None, None

@@ -1,0 +1,120 @@
+"""Sentences packed into rows, one for each token, and the way to and from a padded grid.
+
+Only attention needs the grid. Every index is built on the host, so the device is never asked
+for a size and never waited for.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mtdist.text.dictionary import EOS, PAD
+
+Sentences = Sequence[NDArray[np.int64]] | Sequence[list[int]]
+
+FIRST_POSITION = PAD + 1  # fairseq numbers positions from here
+# Matrix libraries prepare a kernel for each new shape, so rows come in few sizes.
+_ROW_MULTIPLE = 64
+
+
+class _RowMap(NamedTuple):
+    sources: Tensor
+    """For each output row, the input row to copy."""
+    holes: Tensor
+    """Output rows that have no source, and are zero."""
+
+    def apply(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self.sources).index_fill_(0, self.holes, 0)
+
+
+class _Rearrange(torch.autograd.Function):
+    """Moves rows. Its gradient moves them back, where autograd would use a slow scatter-add."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, there: _RowMap, back: _RowMap) -> Tensor:
+        ctx.back = back
+        return there.apply(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back.apply(grad), None, None
+
+
+@dataclass(frozen=True)
+class Packed:
+    tokens: Tensor
+    """[rows]: the sentences back to back, then a few rows of filler."""
+    positions: Tensor
+    """[rows]"""
+    is_token: Tensor
+    """[sentences, width]: false at the grid's padding."""
+    token_count: int
+    _to_grid: _RowMap
+    _to_rows: _RowMap
+
+    def to_grid(self, rows: Tensor) -> Tensor:
+        """[rows, features] to [sentences, width, features], padded on the right with zeros."""
+        grid: Tensor = _Rearrange.apply(rows, self._to_grid, self._to_rows)
+        return grid.view(*self.is_token.shape, -1)
+
+    def to_rows(self, grid: Tensor) -> Tensor:
+        rows: Tensor = _Rearrange.apply(grid.flatten(0, 1), self._to_rows, self._to_grid)
+        return rows
+
+
+@dataclass(frozen=True)
+class Batch:
+    source: Packed
+    previous: Packed
+    """What the decoder reads: each target with its end-of-sentence id moved to the front."""
+    target: Tensor
+    """[previous.token_count]: what it should predict."""
+
+
+def pack(sentences: Sentences, device: torch.device) -> Packed:
+    return _pack(np.concatenate(sentences), _lengths(sentences), device)
+
+
+def pack_pairs(sources: Sentences, targets: Sentences, device: torch.device) -> Batch:
+    target, lengths = np.concatenate(targets), _lengths(targets)
+    previous = np.roll(target, 1)
+    previous[np.cumsum(lengths) - lengths] = EOS
+    (target_on_device,) = _to_device([target], device)
+    return Batch(pack(sources, device), _pack(previous, lengths, device), target_on_device)
+
+
+def _lengths(sentences: Sentences) -> NDArray[np.int64]:
+    return np.fromiter(map(len, sentences), np.int64, len(sentences))
+
+
+def _pack(tokens: NDArray[np.int64], lengths: NDArray[np.int64], device: torch.device) -> Packed:
+    count, filler = len(tokens), -len(tokens) % _ROW_MULTIPLE
+    is_token = np.arange(lengths.max()) < lengths[:, None]
+    slots = np.flatnonzero(is_token)
+    row_of_slot = np.zeros(is_token.size, np.int64)
+    row_of_slot[slots] = np.arange(count)
+    arrays = [
+        np.pad(tokens, (0, filler), constant_values=PAD),
+        np.pad(slots % is_token.shape[1] + FIRST_POSITION, (0, filler), constant_values=PAD),
+        is_token.ravel(),
+        row_of_slot,
+        np.flatnonzero(~is_token),
+        np.pad(slots, (0, filler)),
+        np.arange(count, count + filler),
+    ]
+    ids, positions, mask, *maps = _to_device(arrays, device)
+    mask = mask.bool().view(is_token.shape)
+    return Packed(ids, positions, mask, count, _RowMap(*maps[:2]), _RowMap(*maps[2:]))
+
+
+def _to_device(arrays: Sequence[NDArray[Any]], device: torch.device) -> Sequence[Tensor]:
+    """Move integer arrays in one transfer that the host does not wait for."""
+    joined = torch.from_numpy(np.concatenate(arrays, dtype=np.int64))
+    if device.type == "cuda":
+        joined = joined.pin_memory()
+    return joined.to(device, non_blocking=True).split_with_sizes([len(a) for a in arrays])
