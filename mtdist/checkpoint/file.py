@@ -1,0 +1,204 @@
+"""A checkpoint as one self-contained safetensors file. docs/formats.md describes the layout."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from mtdist.config.model import ModelConfig
+from mtdist.config.options import Values, build, flatten
+from mtdist.errors import DataError
+from mtdist.model.transformer import Transformer
+from mtdist.text.dictionary import Dictionary
+from mtdist.text.subwords import SubwordModel
+from mtdist.text.vocabulary import Vocabulary, VocabularyPair
+from mtdist.version import __version__
+
+FORMAT_VERSION = 1
+
+Tensors = Mapping[str, Tensor]
+
+
+class DamagedCheckpointError(DataError):
+    def __init__(self, path: Path, detail: object) -> None:
+        super().__init__(f"{path} is damaged, or is not a checkpoint: {detail}.")
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    """What resuming needs besides the weights."""
+
+    run_id: str
+    options: Values
+    progress: Values
+    optimizer: Tensors
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model_config: ModelConfig
+    vocabularies: VocabularyPair
+    weights: Tensors
+    """fp32, by parameter name. A tied matrix is listed once."""
+    training: TrainingState | None = None
+
+    def build_model(self) -> Transformer:
+        # Drawing the first weights must not disturb the caller's random numbers.
+        with torch.random.fork_rng(devices=[]):
+            model = Transformer(self.model_config, *(len(v.dictionary) for v in self.vocabularies))
+        for name, parameter in model.named_parameters():
+            parameter.data = self.weights[name]
+        return model.eval()
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Enough for nodes to compare their checkpoints."""
+
+    run_id: str
+    num_updates: int
+    tensors_digest: str
+
+
+def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    arrays = _prefixed("model.", checkpoint.weights)
+    for side, vocabulary in checkpoint.vocabularies._asdict().items():
+        arrays[f"text.{side}.dictionary"] = _bytes_array(vocabulary.dictionary.as_text().encode())
+        if vocabulary.subwords:
+            arrays[f"text.{side}.sentencepiece"] = _bytes_array(vocabulary.subwords.serialized)
+    manifest: Values = {
+        "mtdist_version": __version__,
+        "model": flatten(checkpoint.model_config),
+        "languages": [vocabulary.language for vocabulary in checkpoint.vocabularies],
+    }
+    if state := checkpoint.training:
+        arrays |= _prefixed("optimizer.", state.optimizer)
+        manifest |= {"run_id": state.run_id, "options": state.options, "progress": state.progress}
+    manifest["crc32"] = {name: _checksum(array) for name, array in sorted(arrays.items())}
+    text = json.dumps(manifest)
+    metadata = {"mtdist_format": str(FORMAT_VERSION), "manifest": text, "sha256": _digest(text)}
+    path.touch()
+    mode = path.stat().st_mode  # safetensors makes its files private, whatever the umask
+    try:
+        safetensors.numpy.save_file(arrays, path, metadata)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(mode)
+
+
+def read_checkpoint(path: Path, *, for_training: bool = False) -> Checkpoint:
+    """Read and verify the model, and the training state only if it is asked for."""
+    with _open(path) as reader:
+        manifest, text = reader.manifest, dict(reader.arrays("text."))
+        vocabularies = (
+            _vocabulary(side, language, text, path)
+            for side, language in zip(VocabularyPair._fields, manifest["languages"], strict=True)
+        )
+        training = None
+        if for_training and "run_id" in manifest:
+            parts = (manifest[key] for key in ("run_id", "options", "progress"))
+            training = TrainingState(*parts, reader.tensors("optimizer."))  # type: ignore[call-arg]
+        model_config = build(ModelConfig, manifest["model"])
+        weights = reader.tensors("model.")
+        return Checkpoint(model_config, VocabularyPair(*vocabularies), weights, training)
+
+
+def verify_checkpoint(path: Path) -> Summary:
+    """Check every byte of a run's checkpoint, holding one tensor at a time."""
+    with _open(path) as reader:
+        for _ in reader.arrays(""):
+            pass
+        manifest = reader.manifest
+    if "run_id" not in manifest:
+        raise DataError(f"{path} holds a model, but no training state to resume from.")
+    digest = _digest(json.dumps(manifest["crc32"]))
+    return Summary(manifest["run_id"], manifest["progress"]["num_updates"], digest)
+
+
+def is_pickled(path: Path) -> bool:
+    """Whether `torch.save` wrote the file, as it does fairseq's checkpoints."""
+    with path.open("rb") as file:
+        head = file.read(9)
+    is_safetensors = head[8:] == b"{"
+    return not is_safetensors and head.startswith((b"PK\x03\x04", b"\x80\x02"))
+
+
+class _Reader:
+    def __init__(self, file: Any, path: Path) -> None:
+        self._file, self._path = file, path
+        metadata = file.metadata() or {}
+        version = metadata.get("mtdist_format", "")
+        if not version.isdecimal():
+            raise DamagedCheckpointError(path, "it has no mtdist header")
+        if int(version) > FORMAT_VERSION:
+            raise DataError(
+                f"{path} has checkpoint format {version}, but mtdist {__version__} reads only up "
+                f"to {FORMAT_VERSION}. Upgrade mtdist."
+            )
+        text = metadata.get("manifest", "")
+        if _digest(text) != metadata.get("sha256"):
+            raise DamagedCheckpointError(path, "its header fails the checksum")
+        self.manifest: Values = json.loads(text)
+
+    def arrays(self, prefix: str) -> Iterator[tuple[str, NDArray[Any]]]:
+        for name, checksum in self.manifest["crc32"].items():
+            if name.startswith(prefix):
+                array = self._file.get_tensor(name)
+                if _checksum(array) != checksum:
+                    raise DamagedCheckpointError(self._path, f"{name} fails the checksum")
+                yield name.removeprefix(prefix), array
+
+    def tensors(self, prefix: str) -> dict[str, Tensor]:
+        return {name: torch.from_numpy(array) for name, array in self.arrays(prefix)}
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[_Reader]:
+    try:
+        if is_pickled(path):
+            raise DataError(f"{path} was saved by fairseq or torch; mtdist reads only its own.")
+        with safe_open(path, framework="np") as file:
+            yield _Reader(file, path)
+    except IsADirectoryError:
+        example = path / "checkpoint_best.safetensors"
+        raise DataError(f"{path} is a folder. Name a checkpoint, such as {example}.") from None
+    except OSError as error:
+        raise DataError(f"Cannot read the checkpoint {path}: {error.strerror or error}.") from None
+    except SafetensorError as error:
+        raise DamagedCheckpointError(path, error) from None
+
+
+def _vocabulary(
+    side: str, language: str, text: Mapping[str, NDArray[Any]], path: Path
+) -> Vocabulary:
+    lines = text[f"{side}.dictionary"].tobytes().decode().split("\n")
+    model = text.get(f"{side}.sentencepiece")
+    subwords = None if model is None else SubwordModel(model.tobytes())
+    return Vocabulary(language, Dictionary.parse(lines, str(path)), subwords)
+
+
+def _prefixed(prefix: str, tensors: Tensors) -> dict[str, NDArray[Any]]:
+    return {prefix + name: t.detach().cpu().contiguous().numpy() for name, t in tensors.items()}
+
+
+def _bytes_array(data: bytes) -> NDArray[np.uint8]:
+    return np.frombuffer(data, np.uint8)
+
+
+def _checksum(array: NDArray[Any]) -> int:
+    return zlib.crc32(array.data, zlib.crc32(f"{array.dtype}{list(array.shape)}".encode()))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

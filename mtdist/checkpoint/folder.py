@@ -1,0 +1,119 @@
+"""A run's `--save-dir` on one node: the names in it, its lock, and its ways back from damage."""
+
+import fcntl
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from mtdist.checkpoint.file import (
+    Checkpoint,
+    DamagedCheckpointError,
+    Summary,
+    is_pickled,
+    verify_checkpoint,
+    write_checkpoint,
+)
+from mtdist.errors import DataError, describe_os_error
+from mtdist.files import PARTIAL_SUFFIX, atomic_file
+
+logger = logging.getLogger(__name__)
+
+LAST, BEST, PREVIOUS = "checkpoint_last", "checkpoint_best", "checkpoint_last.previous"
+
+
+class SaveFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.is_writer = False
+        """Of the ranks that share this folder, the one that holds the lock writes to it."""
+        self._lock_path = path / ".lock"
+        self._lock: BinaryIO | None = None
+        self._damaged: set[str] = set()
+
+    def file(self, stem: str) -> Path:
+        return self.path / f"{stem}.safetensors"
+
+    def claim(self, owner: str) -> None:
+        """Become the writer, until this process ends, unless another process is."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = self._lock_path.open("a+b", buffering=0)
+            if not _try_lock(self._lock):
+                return
+            self._lock.truncate(0)
+            self._lock.write(owner.encode())
+            for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
+                if leftover.is_file():
+                    leftover.unlink()
+        except OSError as error:
+            raise DataError(f"Cannot use --save-dir: {describe_os_error(error)}.") from None
+        self.is_writer = True
+        for link in self.path.glob("checkpoint*.pt"):
+            if link.is_file() and is_pickled(link):
+                raise DataError(
+                    f"{link} is a fairseq checkpoint, which mtdist neither resumes nor "
+                    "overwrites. Choose another --save-dir."
+                )
+
+    def owner(self) -> str:
+        return self._lock_path.read_text()
+
+    def inspect(self, stem: str) -> Summary | None:
+        """Verify the checkpoint of this name, restoring it from a stand-in if that is needed."""
+        path = self.file(stem)
+        # Copying a folder often turns the .pt link into the only copy.
+        stand_ins = [path.with_suffix(".pt"), *([self.file(PREVIOUS)] if stem == LAST else [])]
+        damage = None
+        for candidate in filter(Path.exists, [path, *stand_ins]):
+            try:
+                summary = verify_checkpoint(candidate)
+            except DamagedCheckpointError as error:
+                damage = damage or error
+                self._damaged.add(stem)
+                continue
+            if candidate != path:
+                logger.warning("%s Using %s.", damage or f"{path} is missing.", candidate)
+                with self.replacing(stem) as partial:
+                    shutil.copyfile(candidate, partial)
+            return summary
+        if damage:
+            raise damage
+        return None
+
+    def save(self, checkpoint: Checkpoint, other_stems: Sequence[str]) -> None:
+        """Save as the last checkpoint and under `other_stems`."""
+        # The last one lands last, so that a run which resumes from it has lost none of the others.
+        with self.replacing(LAST) as original:
+            write_checkpoint(checkpoint, original)
+            for stem in other_stems:
+                with self.replacing(stem) as copy:
+                    shutil.copyfile(original, copy)
+
+    @contextmanager
+    def replacing(self, stem: str) -> Iterator[Path]:
+        """Yield the path to write. What it replaces is kept, if it is the last one or damaged."""
+        path = self.file(stem)
+        with atomic_file(path) as partial:
+            yield partial
+            if path.exists() and stem in self._damaged:
+                path.replace(path.with_suffix(".damaged"))
+            elif path.exists() and stem == LAST:
+                path.replace(self.file(PREVIOUS))
+        self._damaged.discard(stem)
+        link = path.with_suffix(".pt")
+        with suppress(OSError):  # some file systems have no links, and only scripts need them
+            link.unlink(missing_ok=True)
+            link.symlink_to(path.name)
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        logger.warning("%s cannot be locked, so make sure that no other job uses it.", file.name)
+    return True
