@@ -1,0 +1,71 @@
+"""A connection between a supervisor and the coordinator that notices silence."""
+
+import asyncio
+import socket
+from contextlib import suppress
+
+from mtdist.cluster.messages import MAX_MESSAGE_BYTES, Heartbeat, Message, decode, encode
+
+_HEARTBEATS_PER_TIMEOUT = 5
+_CLOSE_SECONDS = 2
+
+
+class ChannelLostError(Exception):
+    """The other end closed the connection, went silent or is not mtdist."""
+
+
+class NotMtdistError(ChannelLostError):
+    pass
+
+
+class Channel:
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer_timeout: float
+    ) -> None:
+        self._reader, self._writer, self._peer_timeout = reader, writer, peer_timeout
+        self.local_host = _host(writer.get_extra_info("sockname"))
+        self.peer_host = _host(writer.get_extra_info("peername"))
+        """Both are None for a channel within one process."""
+        self._heartbeats = asyncio.create_task(self._send_heartbeats())
+
+    @classmethod
+    async def over(cls, connection: socket.socket, peer_timeout: float) -> "Channel":
+        streams = await asyncio.open_connection(sock=connection, limit=MAX_MESSAGE_BYTES)
+        return cls(*streams, peer_timeout)
+
+    def send(self, message: Message) -> None:
+        """Never waits or fails: a broken connection shows in `receive`."""
+        if not self._writer.is_closing():
+            self._writer.write(encode(message))
+
+    async def receive(self) -> Message:
+        while True:
+            try:
+                async with asyncio.timeout(self._peer_timeout):
+                    line = await self._reader.readuntil()
+                message = decode(line)
+            except TimeoutError:
+                raise ChannelLostError(f"silent for {self._peer_timeout:g} s") from None
+            except (OSError, EOFError):
+                raise ChannelLostError("the connection closed") from None
+            except (ValueError, asyncio.LimitOverrunError):
+                raise NotMtdistError("it does not speak mtdist's protocol") from None
+            if not isinstance(message, Heartbeat):
+                return message
+
+    async def close(self) -> None:
+        self._heartbeats.cancel()
+        self._writer.close()
+        with suppress(OSError):  # a timeout is one too
+            await asyncio.wait_for(asyncio.shield(self._writer.wait_closed()), _CLOSE_SECONDS)
+        self._writer.transport.abort()
+
+    async def _send_heartbeats(self) -> None:
+        while True:
+            await asyncio.sleep(self._peer_timeout / _HEARTBEATS_PER_TIMEOUT)
+            self.send(Heartbeat())
+
+
+def _host(socket_name: object) -> str | None:
+    # A dual-stack listener writes IPv4 addresses in their IPv6 form.
+    return socket_name[0].removeprefix("::ffff:") if isinstance(socket_name, tuple) else None

@@ -1,0 +1,108 @@
+"""The ranks of one generation, as the rest of mtdist sees them."""
+
+import json
+import re
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mtdist.cluster.ladder import is_cuda_failure, nccl_failure_in
+from mtdist.errors import ClusterError
+
+_SLOT_BYTES = 1024
+_SLOT_HEADER = struct.Struct("<QQ")  # sequence number, payload length
+_SLOT_PAYLOAD_BYTES = _SLOT_BYTES - _SLOT_HEADER.size
+
+
+class BackendError(Exception):
+    """A collective failed. The process cannot recover; its supervisor decides what comes next."""
+
+
+@contextmanager
+def backend_errors() -> Iterator[None]:
+    """Tell the backend's failures, which are mostly plain RuntimeErrors, from all others."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        text = str(error)
+        if is_cuda_failure(text):
+            raise
+        first_line = re.sub(r"^\[\S+:\d+\] ", "", text.strip().partition("\n")[0])
+        raise BackendError(nccl_failure_in(text) or first_line) from error
+
+
+class Group:
+    """The one-process form, and the interface of the real one."""
+
+    rank = 0
+    world_size = 1
+
+    def start_all_reduce(self, tensor: Tensor) -> Callable[[], None]:
+        """Begin summing `tensor` over the ranks, in place. Call the result before using it."""
+        return lambda: None
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        """Overwrite `tensor` with that of rank `source`."""
+
+    def all_gather_list(self, value: Any) -> list[Any]:
+        """Every rank's value, by rank. A value is anything that JSON can hold, of any size."""
+        return [json.loads(json.dumps(value))]
+
+    def barrier(self) -> None:
+        self.all_gather_list(None)
+
+
+class TorchGroup(Group):
+    """torch.distributed's default process group."""
+
+    def __init__(self, transport_device: torch.device) -> None:
+        """`transport_device` is where the backend wants the tensors that carry plain bytes."""
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self._device = transport_device
+        self._gathers = 0
+
+    def start_all_reduce(self, tensor: Tensor) -> Callable[[], None]:
+        with backend_errors():
+            work = dist.all_reduce(tensor, async_op=True)
+
+        def wait() -> None:
+            with backend_errors():
+                work.wait()
+
+        return wait
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        with backend_errors():
+            carrier = tensor.to(self._device)
+            dist.broadcast(carrier, source)
+            tensor.copy_(carrier)
+
+    def all_gather_list(self, value: Any) -> list[Any]:
+        # One gather of a fixed slot serves nearly always. The slot gives the payload's length, so
+        # all ranks see when a second round is needed for the rest.
+        payload = json.dumps(value, separators=(",", ":")).encode()
+        self._gathers += 1
+        slot = _SLOT_HEADER.pack(self._gathers, len(payload)) + payload[:_SLOT_PAYLOAD_BYTES]
+        slots = self._all_gather_bytes(slot, _SLOT_BYTES)
+        numbers, lengths = zip(*map(_SLOT_HEADER.unpack_from, slots), strict=True)
+        if len(set(numbers)) > 1:
+            raise ClusterError(
+                f"The ranks are out of step: they are at all_gather_list calls {list(numbers)}."
+            )
+        payloads = [slot[_SLOT_HEADER.size :] for slot in slots]
+        if (overflow := max(lengths) - _SLOT_PAYLOAD_BYTES) > 0:
+            rests = self._all_gather_bytes(payload[_SLOT_PAYLOAD_BYTES:], overflow)
+            payloads = [start + rest for start, rest in zip(payloads, rests, strict=True)]
+        return [json.loads(data[:length]) for data, length in zip(payloads, lengths, strict=True)]
+
+    def _all_gather_bytes(self, data: bytes, size: int) -> list[bytes]:
+        mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
+        gathered = torch.empty(self.world_size, size, dtype=torch.uint8, device=self._device)
+        with backend_errors():
+            dist.all_gather(list(gathered), mine.to(self._device))
+        return [row.tobytes() for row in gathered.cpu().numpy()]

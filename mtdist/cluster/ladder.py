@@ -1,0 +1,104 @@
+"""The ladder of backends, and what to do when a generation of workers ends."""
+
+import re
+from collections.abc import Mapping
+
+from mtdist.cluster.messages import Cause, Ended, Exit, Ready, Restart, Rung
+from mtdist.config.cluster import ClusterConfig
+from mtdist.errors import ClusterError
+
+RUNG_NAMES: dict[Rung, str] = {
+    "nccl": "NCCL",
+    "nccl-socket": "NCCL over plain sockets",
+    "gloo": "gloo",
+}
+_NEXT_RUNG: dict[Rung, Rung] = {"nccl": "nccl-socket", "nccl-socket": "gloo"}
+
+# One failure makes the other ranks' collectives fail too, so a cause outranks its symptoms.
+_BLAME_ORDER: tuple[Cause, ...] = ("error", "lost", "killed", "backend", "finished", "aborted")
+
+_NCCL_FAILURE = re.compile(
+    r"NCCL error|nccl[A-Z]\w*(Error|Usage)|NCCL communicator was aborted"
+    r"|Watchdog caught collective operation timeout|watchdog got stuck"
+)
+_CUDA_FAILURE = re.compile(r"CUDA error|CUDA out of memory|device-side assert")
+
+
+def is_cuda_failure(text: str) -> bool:
+    """A fault of the GPU that only surfaced in a collective. No other backend would cure it."""
+    return bool(_CUDA_FAILURE.search(text))
+
+
+def nccl_failure_in(text: str) -> str | None:
+    """NCCL's complaint in an error or a dead worker's stderr, with its last warning."""
+    if is_cuda_failure(text):
+        return None
+    complaint = next((line for line in text.splitlines() if _NCCL_FAILURE.search(line)), None)
+    if complaint is None:
+        return None
+    complaint = re.sub(r"^.*NCCL error(?: in: \S+,|:)", "NCCL error:", complaint).strip()
+    warnings = re.findall(r"(?:Last error:\s*|NCCL WARN )(\S.*)", text)
+    return f"{complaint}; NCCL's last warning: {warnings[-1]}" if warnings else complaint
+
+
+class Ladder:
+    """Decides, for all ranks, the rung of each generation and whether there is a next one."""
+
+    def __init__(self, config: ClusterConfig, world_size: int) -> None:
+        self._config, self._world_size = config, world_size
+        self._fruitless_restarts = 0
+        backend = config.distributed_backend
+        self.rung: Rung = "gloo" if backend == "gloo" or world_size == 1 else "nccl"
+        self.reason = "every rank has it" if backend == "auto" else "set by --distributed-backend"
+
+    def fit_to(self, workers: Mapping[int, Ready]) -> None:
+        """Go straight to gloo if some rank cannot even try NCCL."""
+        lacking = [(rank, w.why_no_nccl) for rank, w in sorted(workers.items()) if w.why_no_nccl]
+        if self.rung == "gloo" or not lacking:
+            return
+        reason = "NCCL cannot start on rank {}: {}".format(*lacking[0])
+        expected = self._config.distributed_backend == "nccl" or all(
+            worker.has_gpu for worker in workers.values()
+        )
+        if expected and self._config.no_fallback:
+            raise ClusterError(f"{reason}.\n--no-fallback forbids going on over gloo.")
+        self.rung, self.reason = "gloo", reason
+
+    def after(self, outcomes: Mapping[int, Ended]) -> Restart | Exit:
+        rank, blamed = min(outcomes.items(), key=lambda o: (_BLAME_ORDER.index(o[1].cause), o[0]))
+        who = f"rank {rank}: " if self._world_size > 1 else ""
+        if blamed.cause == "finished":
+            return Exit(exit_code=blamed.exit_code, reason=blamed.detail)
+        if blamed.cause == "error":
+            return Exit(exit_code=blamed.exit_code, reason=who + blamed.detail)
+        if blamed.cause == "backend" and self.rung in _NEXT_RUNG:
+            return self._step_down(outcomes)
+        if blamed.cause == "backend" and not blamed.connected and self._world_size > 1:
+            return _give_up(
+                f"gloo cannot connect the ranks. On {who}{blamed.detail}\nThe nodes must reach "
+                "each other on all TCP ports, not only the rendezvous port: check firewalls, NAT, "
+                "the MTU and --socket-ifname."
+            )
+
+        made_progress = any(outcome.saved for outcome in outcomes.values())
+        self._fruitless_restarts = (0 if made_progress else self._fruitless_restarts) + 1
+        if self._fruitless_restarts > self._config.max_restarts:
+            return _give_up(
+                f"{who}{blamed.detail}\nGiving up after {self._config.max_restarts} restarts "
+                "without a new checkpoint (--max-restarts)."
+            )
+        return Restart(reason=f"{who}{blamed.detail}. Restarting from the newest checkpoint.")
+
+    def _step_down(self, outcomes: Mapping[int, Ended]) -> Restart | Exit:
+        # A rank that quotes NCCL says more than one that only saw its peer vanish.
+        failures = {rank: o.detail for rank, o in sorted(outcomes.items()) if o.cause == "backend"}
+        rank = max(failures, key=lambda r: ("system error" in failures[r], "NCCL" in failures[r]))
+        self.reason = f"{RUNG_NAMES[self.rung]} failed on rank {rank}: {failures[rank]}"
+        if self._config.no_fallback:
+            return _give_up(f"{self.reason}\n--no-fallback forbids trying another backend.")
+        self.rung = _NEXT_RUNG[self.rung]
+        return Restart(reason=f"{self.reason}. All ranks fall back to {RUNG_NAMES[self.rung]}.")
+
+
+def _give_up(reason: str) -> Exit:
+    return Exit(exit_code=ClusterError.exit_code, reason=reason)

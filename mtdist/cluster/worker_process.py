@@ -1,0 +1,185 @@
+"""A worker as its supervisor sees it: a process with deadlines, whose end must be explained."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+
+from mtdist.cluster.ladder import nccl_failure_in
+from mtdist.cluster.messages import (
+    MAX_DETAIL_CHARACTERS,
+    MAX_MESSAGE_BYTES,
+    Connected,
+    Ended,
+    Message,
+    Ready,
+    Saved,
+    Start,
+    decode,
+    encode,
+)
+from mtdist.config.cluster import ClusterConfig
+from mtdist.errors import ClusterError, MtdistError
+
+# A worker that is about to fail by itself knows more about why than the abort does.
+_ABORT_GRACE_SECONDS = 1
+_KILL_SECONDS = 20
+MAX_ABORT_SECONDS = _ABORT_GRACE_SECONDS + 2 * _KILL_SECONDS
+# Lets a collective's own timeout, which has the better message, fire first.
+_TIMEOUT_GRACE_SECONDS = 5
+_MIN_LOAD_SECONDS = 300
+_STDERR_TAIL_BYTES = 2**15
+
+
+def stop_signals() -> list[signal.Signals]:
+    """The signals that ask a run to save and stop. Under nohup, a closed terminal does not."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hangup]
+
+
+class WorkerProcess:
+    def __init__(
+        self,
+        process: asyncio.subprocess.Process,
+        streams: tuple[asyncio.StreamReader, asyncio.StreamWriter],
+        config: ClusterConfig,
+    ) -> None:
+        self._process, self._config = process, config
+        self._reader, self._writer = streams
+        self._stderr_tail = b""
+        self._relay = asyncio.create_task(self._relay_stderr())
+        self._timer: asyncio.TimerHandle | None = None
+        self._killed_for: Ended | None = None
+        self._is_aborting = self._has_saved = False
+        self.is_connected = False
+        self._stall_deadline(max(_MIN_LOAD_SECONDS, config.distributed_timeout), "did not load")
+
+    @classmethod
+    @asynccontextmanager
+    async def spawn(
+        cls, module: str, environment: Mapping[str, str], config: ClusterConfig
+    ) -> AsyncIterator["WorkerProcess"]:
+        """Run `module`, with `environment` as defaults. The process ends with the block."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", module, str(theirs.fileno())),
+                stdin=asyncio.subprocess.DEVNULL,
+                stderr=asyncio.subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env={**environment, **os.environ},
+                start_new_session=True,  # Ctrl-C reaches it only through its supervisor
+            )
+        worker = cls(
+            process, await asyncio.open_connection(sock=ours, limit=MAX_MESSAGE_BYTES), config
+        )
+        try:
+            yield worker
+        finally:
+            await worker._reap()
+            worker._writer.close()
+
+    def send(self, message: Message) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(encode(message))
+
+    def start(self, start: Start) -> None:
+        self.send(start)
+        seconds = self._config.startup_timeout
+        self._stall_deadline(seconds, "did not connect (--startup-timeout)")
+
+    def send_signal(self, signal_number: int) -> None:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self._process.pid, signal_number)
+
+    def abort(self) -> None:
+        self._deadline(_ABORT_GRACE_SECONDS, Ended(cause="aborted"))
+        self._is_aborting = True
+
+    async def outcome(self, on_ready: Callable[[Ready], None]) -> Ended:
+        """Follow the worker until it ends, and say how it did."""
+        reported = None
+        with suppress(OSError, EOFError):
+            while reported is None:
+                match decode(await self._reader.readuntil()):
+                    case Ready() as ready:
+                        self._deadline(None)  # the wait for other ranks has its own
+                        on_ready(ready)
+                    case Connected():
+                        self.is_connected = True
+                    case Saved():
+                        self._has_saved = True
+                    case Ended() as ended:
+                        reported = ended
+                if self.is_connected:
+                    seconds = self._config.distributed_timeout + _TIMEOUT_GRACE_SECONDS
+                    self._stall_deadline(seconds, "made no progress (--distributed-timeout)")
+        self._deadline(None)
+        if reported is None:
+            with suppress(TimeoutError):  # its own exit status says more than our kill would
+                await asyncio.wait_for(self._process.wait(), _ABORT_GRACE_SECONDS)
+        # A worker that has finished stays until all have: its peers may still be reading from it.
+        if (reported is None or reported.cause != "finished") and not await self._reap():
+            reported = self._unkillable()
+        ended = reported or self._explain_death()
+        return ended.model_copy(update={"connected": self.is_connected, "saved": self._has_saved})
+
+    def _explain_death(self) -> Ended:
+        code, stderr = self._process.returncode or 0, self._stderr_tail.decode(errors="replace")
+        killed_from_outside = code == -signal.SIGKILL and self._killed_for is None
+        # NCCL's watchdog aborts the process from a C++ thread, and only stderr says why.
+        if not killed_from_outside and (complaint := nccl_failure_in(stderr)):
+            return Ended(cause="backend", detail=complaint[:MAX_DETAIL_CHARACTERS])
+        if self._killed_for:
+            return self._killed_for
+        if code < 0:
+            hint = ", perhaps for lack of host memory" if killed_from_outside else ""
+            detail = f"the worker was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
+            return Ended(cause="killed", detail=detail)
+        last_line = stderr.strip().rpartition("\n")[2][:MAX_DETAIL_CHARACTERS]
+        detail = f"the worker exited with status {code}: {last_line}"
+        return Ended(cause="error", detail=detail, exit_code=MtdistError.exit_code)
+
+    def _unkillable(self) -> Ended:
+        detail = f"the worker (pid {self._process.pid}) cannot be killed. Check the GPU and disks."
+        return Ended(cause="error", detail=detail, exit_code=ClusterError.exit_code)
+
+    def _stall_deadline(self, seconds: float, failure: str) -> None:
+        detail = f"after {seconds:g} s, the worker {failure}"
+        self._deadline(seconds, Ended(cause="backend", detail=detail))
+
+    def _deadline(self, seconds: float | None, outcome: Ended | None = None) -> None:
+        """Replace the pending kill."""
+        if self._is_aborting:
+            return
+        if self._timer:
+            self._timer.cancel()
+        if seconds is not None:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._kill, outcome)
+
+    def _kill(self, outcome: Ended | None) -> None:
+        self._killed_for = outcome
+        self.send_signal(signal.SIGKILL)
+        # Ends `outcome`'s read even if the process is stuck in the kernel.
+        self._writer.close()
+
+    async def _reap(self) -> bool:
+        if self._timer:
+            self._timer.cancel()
+        self.send_signal(signal.SIGKILL)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._process.wait(), _KILL_SECONDS)
+            await asyncio.wait([self._relay], timeout=_ABORT_GRACE_SECONDS)
+        self._relay.cancel()
+        return self._process.returncode is not None
+
+    async def _relay_stderr(self) -> None:
+        assert self._process.stderr
+        while data := await self._process.stderr.read(_STDERR_TAIL_BYTES):
+            self._stderr_tail = (self._stderr_tail + data)[-_STDERR_TAIL_BYTES:]
+            with suppress(OSError):  # the terminal may be gone
+                print(data.decode(errors="replace"), end="", file=sys.stderr, flush=True)

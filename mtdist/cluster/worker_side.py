@@ -1,0 +1,101 @@
+"""A worker's side of its bond with the supervisor."""
+
+import logging
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from mtdist.cluster.group import BackendError
+from mtdist.cluster.messages import (
+    MAX_DETAIL_CHARACTERS,
+    Assignment,
+    Cause,
+    Ended,
+    Heartbeat,
+    Message,
+    Ready,
+    Start,
+    decode,
+    encode,
+)
+from mtdist.cluster.worker_process import stop_signals
+from mtdist.errors import InterruptError, MtdistError
+from mtdist.logs import log_to
+
+_HEARTBEAT_SECONDS = 0.5
+
+
+class SupervisorLink:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._last_heartbeat = 0.0
+        self.stop_signal = 0
+        """The signal that asked for the run to save and stop, if one has."""
+        for number in stop_signals():
+            signal.signal(number, self._on_signal)
+        threading.Thread(target=self._read_until_orphaned, daemon=True).start()
+        assignment = self._inbox.get()
+        assert isinstance(assignment, Assignment)
+        self.assignment = assignment
+
+    def send(self, message: Message) -> None:
+        with suppress(OSError):  # the reading thread deals with a supervisor that is gone
+            self._connection.sendall(encode(message))
+
+    def wait_for_start(self, ready: Ready) -> Start:
+        self.send(ready)
+        start = self._inbox.get()
+        assert isinstance(start, Start)
+        return start
+
+    def heartbeat(self) -> None:
+        """Say that work is getting done. A worker that stops saying so is killed."""
+        if (now := time.monotonic()) - self._last_heartbeat > _HEARTBEAT_SECONDS:
+            self._last_heartbeat = now
+            self.send(Heartbeat())
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self.stop_signal = number
+
+    def _read_until_orphaned(self) -> None:
+        with suppress(OSError):
+            for line in self._connection.makefile("rb"):
+                self._inbox.put(decode(line))
+        os._exit(1)
+
+
+@contextmanager
+def supervised() -> Iterator[SupervisorLink]:
+    """The body of a worker process. It reports how the block ended, and never returns."""
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection.set_inheritable(False)
+    link = SupervisorLink(connection)
+    log_to(sys.stdout, logging.INFO if link.assignment.local_rank == 0 else logging.ERROR)
+    cause: Cause = "finished"
+    detail, exit_code = "", 0
+    try:
+        yield link
+    except BackendError as error:
+        cause, detail = "backend", str(error)
+    except MtdistError as error:
+        cause = "finished" if isinstance(error, InterruptError) else "error"
+        detail, exit_code = str(error), error.exit_code
+    except Exception as error:
+        traceback.print_exc()
+        cause, exit_code = "error", MtdistError.exit_code
+        detail = f"unexpected {type(error).__name__}: {error}\nIts traceback is in that rank's log."
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    link.send(Ended(cause=cause, detail=detail[:MAX_DETAIL_CHARACTERS], exit_code=exit_code))
+    # Tearing down a process group can hang, or fail a peer's last collective. The supervisor ends
+    # this process when the time is right, and the reading thread does if the supervisor is gone.
+    threading.Event().wait()
