@@ -1,0 +1,3 @@
+from mtdist.cli.main import main
+
+main()

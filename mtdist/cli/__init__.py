@@ -1,0 +1,1 @@
+"""The commands. Each file parses flags and calls one function; torch is imported only then."""

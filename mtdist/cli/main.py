@@ -1,0 +1,68 @@
+"""`mtdist COMMAND` and `mtdist-COMMAND`: dispatch, and errors as messages and exit codes."""
+
+import importlib
+import io
+import os
+import signal
+import sys
+from pathlib import Path
+
+from mtdist.errors import ConfigError, DataError, MtdistError, describe_os_error
+from mtdist.version import __version__
+
+COMMANDS = {
+    "preprocess": "turn parallel text into a data-bin",
+    "train": "train a model, on one machine or several",
+    "generate": "translate and score a split of a data-bin",
+    "translate": "translate plain text",
+    "demo": "see all of it work on a toy language, in about a minute",
+}
+_USAGE = "\n".join(
+    [
+        "usage: mtdist COMMAND [flags]\n",
+        *(f"  {command:12}{summary}" for command, summary in COMMANDS.items()),
+        "\n'mtdist COMMAND --help' lists a command's flags.",
+    ]
+)
+
+
+def main() -> None:
+    program, arguments = Path(sys.argv[0]).name, sys.argv[1:]
+    if program.startswith("mtdist-"):
+        arguments.insert(0, program.removeprefix("mtdist-"))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    try:
+        _dispatch(arguments)
+        sys.stdout.flush()
+    except MtdistError as error:
+        print(f"mtdist: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt as interrupt:
+        sys.exit(128 + (interrupt.args[0] if interrupt.args else signal.SIGINT))
+    except BrokenPipeError:  # as in `mtdist generate | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        print(f"mtdist: {describe_os_error(error)}.", file=sys.stderr)
+        sys.exit(DataError.exit_code)
+
+
+def _dispatch(arguments: list[str]) -> None:
+    match arguments:
+        case ["-h" | "--help"]:
+            print(_USAGE)
+        case ["--version"]:
+            print(f"mtdist {__version__}")
+        case [command, *flags] if command in COMMANDS:
+            # Unwind as Ctrl-C does, so that temporary files are removed.
+            signal.signal(signal.SIGTERM, _raise_interrupt)
+            importlib.import_module(f"mtdist.cli.{command}").run(flags)
+        case [word, *_]:
+            raise ConfigError(f"There is no command '{word}'.\n{_USAGE}")
+        case _:
+            raise ConfigError(f"Name a command.\n{_USAGE}")
+
+
+def _raise_interrupt(signal_number: int, _: object) -> None:
+    raise KeyboardInterrupt(signal_number)

@@ -1,0 +1,12 @@
+import sys
+
+from mtdist.config.flags import parse_flags
+from mtdist.config.preprocess import PreprocessConfig
+from mtdist.data.preprocess import preprocess
+from mtdist.logs import log_to
+
+
+def run(arguments: list[str]) -> None:
+    config = parse_flags(PreprocessConfig, "mtdist preprocess", arguments)
+    log_to(sys.stderr)
+    preprocess(config)

@@ -1,0 +1,107 @@
+"""Makes the nodes' save folders agree, since there is no shared disk to count on."""
+
+import logging
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import astuple
+from pathlib import Path
+
+import torch
+
+from mtdist.checkpoint.file import DamagedCheckpointError, Summary, verify_checkpoint
+from mtdist.checkpoint.folder import BEST, LAST, SaveFolder
+from mtdist.cluster.group import Group
+from mtdist.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+_CHUNK_BYTES = 2**23
+
+
+def new_shared_id(group: Group) -> str:
+    return str(group.all_gather_list(uuid.uuid4().hex)[0])
+
+
+def claim_folder(path: Path, group: Group) -> SaveFolder:
+    """Of the ranks that share a folder, one becomes its writer. Another job's folder is refused."""
+    folder, owner = SaveFolder(path), new_shared_id(group)
+    folder.claim(owner)
+    group.barrier()
+    if folder.owner() != owner:
+        raise DataError(f"Another job is saving to {path}. Stop it, or choose another --save-dir.")
+    return folder
+
+
+def synchronize(folder: SaveFolder, group: Group, heartbeat: Callable[[], None]) -> Path | None:
+    """Give every folder the newest checkpoints that any has. Returns the one to resume from."""
+    held, damage = _survey(folder, LAST, group)
+    if not held:
+        if damage:
+            raise DataError(
+                f"{damage[0]}\nNo node has an intact one. Copy an older checkpoint over it, or "
+                "choose another --save-dir to start again."
+            )
+        return None
+    held_best, _ = _survey(folder, BEST, group)
+    runs = {summary.run_id: rank for rank, summary in [*held_best.items(), *held.items()]}
+    if len(runs) > 1:
+        found = ", ".join(f"run {run_id[:8]} on rank {rank}" for run_id, rank in runs.items())
+        raise DataError(
+            f"The save folders hold checkpoints of different runs: {found}. None was changed.\n"
+            "Move away the run that should not go on, or choose another --save-dir."
+        )
+    for stem, summaries in ((BEST, held_best), (LAST, held)):
+        if summaries:
+            _spread_newest(folder, stem, summaries, group, heartbeat)
+    group.barrier()  # ranks that share a folder wait for its writer
+    return folder.file(LAST)
+
+
+def _survey(folder: SaveFolder, stem: str, group: Group) -> tuple[dict[int, Summary], list[str]]:
+    """The intact checkpoints of this name, by their folder's writer, and the damaged ones."""
+    summary, damage = None, None
+    try:
+        summary = folder.inspect(stem) if folder.is_writer else None
+    except DamagedCheckpointError as error:
+        damage = str(error)
+        logger.warning(damage)
+    reports = group.all_gather_list([summary and astuple(summary), damage])
+    held = {rank: Summary(*fields) for rank, (fields, _) in enumerate(reports) if fields}
+    return held, [damage for _, damage in reports if damage]
+
+
+def _spread_newest(
+    folder: SaveFolder,
+    stem: str,
+    held: dict[int, Summary],
+    group: Group,
+    heartbeat: Callable[[], None],
+) -> None:
+    source = max(held, key=lambda rank: held[rank].num_updates)
+    is_source = group.rank == source
+    is_lacking = folder.is_writer and held.get(group.rank) != held[source]
+    size = folder.file(stem).stat().st_size if is_source else 0
+    lacking, sizes = zip(*group.all_gather_list([is_lacking, size]), strict=True)
+    if not any(lacking):
+        return
+    receivers = ", ".join(str(rank) for rank, lacks in enumerate(lacking) if lacks)
+    logger.info(
+        f"sending {stem} (update {held[source].num_updates}, {sizes[source] / 1e6:.1f} MB) "
+        f"from rank {source} to rank {receivers}"
+    )
+    with ExitStack() as stack:
+        reader = stack.enter_context(folder.file(stem).open("rb")) if is_source else None
+        partial = stack.enter_context(folder.replacing(stem)) if is_lacking else None
+        writer = stack.enter_context(partial.open("wb")) if partial else None
+        for offset in range(0, sizes[source], _CHUNK_BYTES):
+            chunk = bytearray(min(_CHUNK_BYTES, sizes[source] - offset))
+            if reader:
+                reader.readinto(chunk)
+            group.broadcast(torch.frombuffer(chunk, dtype=torch.uint8), source)
+            if writer:
+                writer.write(chunk)
+            heartbeat()
+        if partial and writer:
+            writer.close()
+            verify_checkpoint(partial)
