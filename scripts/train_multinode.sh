@@ -1,0 +1,74 @@
+#!/usr/bin/env bash
+# Starts one node's part of a two-node run. Run it on both machines, in either order.
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cluster_file=${MTDIST_CLUSTER_FILE:-$root/configs/cluster.env}
+
+usage() {
+    cat <<USAGE
+usage: $0 node0|node1 [mtdist train flags]
+
+Run it with node0 on one machine and with node1 on the other, in either order.
+Settings come from $cluster_file (MTDIST_CLUSTER_FILE names another file).
+Environment variables of the same names override the file, and flags override both.
+
+  MTDIST_NODE0_ADDRESS  node0's address, as node1 reaches it  --distributed-init-method
+  MTDIST_PORT           the port that node0 listens on        --distributed-init-method
+  MTDIST_DATA           the data-bin on this machine          --data
+  MTDIST_RECIPE         a YAML file of training flags         --config (added on top)
+USAGE
+}
+
+fail() {
+    echo "$1" >&2
+    usage >&2
+    exit 2
+}
+
+# The file is read, not sourced, so that the environment wins and a typo is caught.
+read_cluster_file() {
+    [[ -f $cluster_file ]] || fail "There is no file $cluster_file."
+    local line name value
+    local setting='^(export +)?(MTDIST_(NODE0_ADDRESS|PORT|DATA|RECIPE)) *= *(.*)$'
+    while IFS=$' \t\r' read -r line || [[ -n $line ]]; do
+        line=${line#$'\xef\xbb\xbf'}
+        [[ -z $line || $line == \#* ]] && continue
+        [[ $line =~ $setting ]] || fail "$cluster_file: cannot read the line '$line'."
+        name=${BASH_REMATCH[2]}
+        read -r value <<<"${BASH_REMATCH[4]%%[[:space:]]#*}"
+        [[ $value == \"*\" || $value == \'*\' ]] && value=${value:1:-1}
+        if [[ -n $value && ($name == MTDIST_DATA || $name == MTDIST_RECIPE) ]]; then
+            value=${value/#\~\//$HOME/}
+            [[ $value == /* ]] || value=$root/$value
+        fi
+        [[ -n ${!name+set} ]] || printf -v "$name" %s "$value"
+    done <"$cluster_file"
+}
+
+case ${1:-} in
+    node0 | node1) rank=${1#node} ;;
+    -h | --help) usage && exit ;;
+    "") fail "Say which node this is." ;;
+    *) fail "'$1' is neither node0 nor node1." ;;
+esac
+shift
+
+read_cluster_file
+host=${MTDIST_NODE0_ADDRESS:-}
+[[ -n $host && -n ${MTDIST_PORT:-} ]] || fail "Set MTDIST_NODE0_ADDRESS and MTDIST_PORT."
+[[ $host == *:* && $host != \[* ]] && host=[$host]
+if [[ ($host == 127.* || $host == localhost) && $* != *--distributed-init-method* ]]; then
+    echo "node0's address is $host, so both nodes must be on this machine." \
+        "For two machines, set MTDIST_NODE0_ADDRESS in $cluster_file." >&2
+fi
+
+mtdist=$root/.venv/bin/mtdist
+[[ -x $mtdist ]] || mtdist=$(command -v mtdist) || fail "mtdist is not installed: run scripts/install.sh."
+
+exec "$mtdist" train \
+    ${MTDIST_DATA:+--data "$MTDIST_DATA"} \
+    ${MTDIST_RECIPE:+--config "$MTDIST_RECIPE"} \
+    --distributed-init-method "tcp://$host:$MTDIST_PORT" \
+    --distributed-world-size 2 --distributed-rank "$rank" --nprocs-per-node 1 \
+    "$@"
