@@ -32,8 +32,9 @@ def backend_errors() -> Iterator[None]:
         text = str(error)
         if is_cuda_failure(text):
             raise
-        first_line = re.sub(r"^\[\S+:\d+\] ", "", text.strip().partition("\n")[0])
-        raise BackendError(nccl_failure_in(text) or first_line) from error
+        # gloo puts its source location before the cause, and general advice after it.
+        cause = re.sub(r"^\[\S+:\d+\] |\. This is typically.*", "", text.strip().split("\n")[0])
+        raise BackendError(nccl_failure_in(text) or cause) from error
 
 
 class Group:

@@ -21,6 +21,8 @@ _NCCL_FAILURE = re.compile(
     r"NCCL error|nccl[A-Z]\w*(Error|Usage)|NCCL communicator was aborted"
     r"|Watchdog caught collective operation timeout|watchdog got stuck"
 )
+# What a rank sees when another rank's worker has ended.
+_ECHO = re.compile(r"(closed|reset) by (remote )?peer|remote process exited|Broken pipe")
 _CUDA_FAILURE = re.compile(r"CUDA error|CUDA out of memory|device-side assert")
 
 
@@ -65,14 +67,15 @@ class Ladder:
         self.rung, self.reason = "gloo", reason
 
     def after(self, outcomes: Mapping[int, Ended]) -> Restart | Exit:
-        rank, blamed = min(outcomes.items(), key=lambda o: (_BLAME_ORDER.index(o[1].cause), o[0]))
+        rank = min(outcomes, key=lambda rank: (_blame_order(outcomes[rank]), rank))
+        blamed = outcomes[rank]
         who = f"rank {rank}: " if self._world_size > 1 else ""
         if blamed.cause == "finished":
             return Exit(exit_code=blamed.exit_code, reason=blamed.detail)
         if blamed.cause == "error":
             return Exit(exit_code=blamed.exit_code, reason=who + blamed.detail)
         if blamed.cause == "backend" and self.rung in _NEXT_RUNG:
-            return self._step_down(outcomes)
+            return self._step_down(who + blamed.detail)
         if blamed.cause == "backend" and not blamed.connected and self._world_size > 1:
             return _give_up(
                 f"gloo cannot connect the ranks. On {who}{blamed.detail}\nThe nodes must reach "
@@ -84,20 +87,21 @@ class Ladder:
         self._fruitless_restarts = (0 if made_progress else self._fruitless_restarts) + 1
         if self._fruitless_restarts > self._config.max_restarts:
             return _give_up(
-                f"{who}{blamed.detail}\nGiving up after {self._config.max_restarts} restarts "
+                f"{who}{blamed.detail}\nGiving up after {self._config.max_restarts} restart(s) "
                 "without a new checkpoint (--max-restarts)."
             )
         return Restart(reason=f"{who}{blamed.detail}. Restarting from the newest checkpoint.")
 
-    def _step_down(self, outcomes: Mapping[int, Ended]) -> Restart | Exit:
-        # A rank that quotes NCCL says more than one that only saw its peer vanish.
-        failures = {rank: o.detail for rank, o in sorted(outcomes.items()) if o.cause == "backend"}
-        rank = max(failures, key=lambda r: ("system error" in failures[r], "NCCL" in failures[r]))
-        self.reason = f"{RUNG_NAMES[self.rung]} failed on rank {rank}: {failures[rank]}"
+    def _step_down(self, failure: str) -> Restart | Exit:
+        self.reason = f"{RUNG_NAMES[self.rung]} failed on {failure}"
         if self._config.no_fallback:
             return _give_up(f"{self.reason}\n--no-fallback forbids trying another backend.")
         self.rung = _NEXT_RUNG[self.rung]
         return Restart(reason=f"{self.reason}. All ranks fall back to {RUNG_NAMES[self.rung]}.")
+
+
+def _blame_order(outcome: Ended) -> tuple[int, bool]:
+    return _BLAME_ORDER.index(outcome.cause), bool(_ECHO.search(outcome.detail))
 
 
 def _give_up(reason: str) -> Exit:

@@ -20,7 +20,7 @@ class _Parser(argparse.ArgumentParser):
 def parse_flags(config_type: type[T], command: str, arguments: Sequence[str]) -> T:
     options = options_of(config_type)
     # argparse has no `--switch=false`, which is how a flag overrides a config file's `true`.
-    switches = {flag_name(name) for name, option in options.items() if option.is_switch}
+    switches = {flag_name(name): name for name, option in options.items() if option.is_switch}
     assigned = [a for a in arguments if "=" in a and a.partition("=")[0] in switches]
 
     parser = _parser(config_type, command)
@@ -34,7 +34,7 @@ def parse_flags(config_type: type[T], command: str, arguments: Sequence[str]) ->
 
     values = vars(parsed)
     files = values.pop("config", [])
-    values.update(argument.split("=", 1) for argument in assigned)
+    values |= {switches[flag]: value for flag, _, value in (a.partition("=") for a in assigned)}
     if "positional" in values:
         name = next(name for name, option in options.items() if option.flag.positional)
         values[name] = values.pop("positional")

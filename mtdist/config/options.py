@@ -92,16 +92,21 @@ def canonical(config_type: type, values: Mapping[str, Any], origin: str) -> Valu
     names = {_as_name(alias): o.name for o in options.values() for alias in o.flag.aliases}
     names |= {name: name for name in options}
     shorthands = {value: o.name for o in options.values() for value in o.flag.shorthands}
-    result = {}
+    result, keys = {}, dict[str, str]()
     for key, value in values.items():
         spelling = _as_name(key)
         if spelling in names:
-            result[names[spelling]] = value
+            name = names[spelling]
         elif spelling not in shorthands:
             known = (name.replace("_", "-") for name in [*names, *shorthands])
             raise ConfigError(f"{origin}: unknown key '{key}'.{suggestion(key, known)}")
         elif _is_true(key, value):
-            result[shorthands[spelling]] = spelling
+            name, value = shorthands[spelling], spelling
+        else:
+            continue
+        if keys.setdefault(name, key) != key:
+            raise ConfigError(f"{origin}: '{keys[name]}' and '{key}' are the same option.")
+        result[name] = value
     return result
 
 

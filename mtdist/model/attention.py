@@ -20,6 +20,31 @@ class KeysAndValues(NamedTuple):
         return KeysAndValues(*(tensor.index_select(0, indices) for tensor in self))
 
 
+def attend_with_sdpa(
+    queries: Tensor, seen: KeysAndValues, visible: Tensor | None, dropout: Dropout
+) -> Tensor:
+    return F.scaled_dot_product_attention(
+        queries,
+        *seen,
+        attn_mask=None if visible is None else visible[:, None, None],
+        dropout_p=dropout.active_probability,
+        is_causal=visible is None and queries.size(2) > 1,
+    )
+
+
+def attend_with_products(
+    queries: Tensor, seen: KeysAndValues, visible: Tensor | None, dropout: Dropout
+) -> Tensor:
+    length, head_width = queries.shape[2:]
+    scores = (queries @ seen.keys.mT).mul_(head_width**-0.5)
+    if visible is not None:
+        scores += visible[:, None, None].to(scores.dtype).log()
+    elif length > 1:
+        scores += scores.new_full((length, length), -torch.inf).triu_(1)
+    weights: Tensor = dropout(scores.softmax(-1))
+    return weights @ seen.values
+
+
 class _Attention(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -36,25 +61,9 @@ class _Attention(nn.Module):
 
     def _attend(self, queries: Tensor, seen: KeysAndValues, visible: Tensor | None) -> Tensor:
         """Returns [batch, queries, width]. `visible` is [batch, keys], or None for causal."""
-        length = queries.size(2)
-        if queries.is_cpu:
-            # On the CPU, SDPA is half as fast as plain products in fp32, and far slower in bf16.
-            scores = (queries @ seen.keys.mT).mul_(self.head_width**-0.5)
-            if visible is not None:
-                scores += visible[:, None, None].to(scores.dtype).log()
-            elif length > 1:
-                scores += scores.new_full((length, length), -torch.inf).triu_(1)
-            mixed = self.dropout(scores.softmax(-1)) @ seen.values
-        else:
-            mixed = F.scaled_dot_product_attention(
-                queries,
-                *seen,
-                attn_mask=None if visible is None else visible[:, None, None],
-                dropout_p=self.dropout.active_probability,
-                is_causal=visible is None and length > 1,
-            )
-        result: Tensor = mixed.transpose(1, 2).flatten(2)
-        return result
+        # On the CPU, SDPA is half as fast as plain products in fp32, and far slower in bf16.
+        attend = attend_with_products if queries.is_cpu else attend_with_sdpa
+        return attend(queries, seen, visible, self.dropout).transpose(1, 2).flatten(2)
 
 
 class SelfAttention(_Attention):

@@ -113,7 +113,7 @@ class Dropout(nn.Module):
         # torch draws a number for each element; cutting each draw into four is ten times faster.
         draws = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
         levels = draws.view(torch.int16)[: x.numel()].view(x.shape)
-        threshold = int(self.probability * 2**16) - 2**15
+        threshold = max(1, int(self.probability * 2**16)) - 2**15
         # 1 from the threshold up, else 0. A comparison would go through bool, which is slow.
         keep = levels.clamp_(threshold - 1, threshold).sub_(threshold - 1)
         return keep.to(x.dtype).mul_(1 / (1 - self.probability))

@@ -22,6 +22,8 @@ def pick_device(config: DeviceConfig, local_rank: int = 0) -> torch.device:
             "Check --device-id, --nprocs-per-node and CUDA_VISIBLE_DEVICES."
         )
     torch.cuda.set_device(index)
+    # cuDNN's attention builds a plan for each new shape, and nearly every batch has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", index)
 
 

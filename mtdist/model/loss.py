@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mtdist.model.cpu_kernels import matmul
+from mtdist.model.packing import ROW_MULTIPLE
 
 # Logits in a chunk: what stays in a CPU's cache, or what keeps a GPU busy.
 _CPU_CHUNK_LOGITS = 2**22
@@ -55,7 +56,7 @@ class _OutputLoss(torch.autograd.Function):
         # fp16 cannot hold small probabilities; bf16 has the range of fp32.
         probability_type = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype
         chunk_logits = _CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS
-        chunk_rows = max(64, chunk_logits // vocabulary // 64 * 64)
+        chunk_rows = max(1, chunk_logits // vocabulary // ROW_MULTIPLE) * ROW_MULTIPLE
 
         target_logits, target_probabilities, hidden_grads = [], [], []
         weight_grad = torch.zeros_like(weight, dtype=torch.float32)

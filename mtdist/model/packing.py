@@ -19,7 +19,7 @@ Sentences = Sequence[NDArray[np.int64]] | Sequence[list[int]]
 
 FIRST_POSITION = PAD + 1  # fairseq numbers positions from here
 # Matrix libraries prepare a kernel for each new shape, so rows come in few sizes.
-_ROW_MULTIPLE = 64
+ROW_MULTIPLE = 64
 
 
 class _RowMap(NamedTuple):
@@ -93,7 +93,7 @@ def _lengths(sentences: Sentences) -> NDArray[np.int64]:
 
 
 def _pack(tokens: NDArray[np.int64], lengths: NDArray[np.int64], device: torch.device) -> Packed:
-    count, filler = len(tokens), -len(tokens) % _ROW_MULTIPLE
+    count, filler = len(tokens), -len(tokens) % ROW_MULTIPLE
     is_token = np.arange(lengths.max()) < lengths[:, None]
     slots = np.flatnonzero(is_token)
     row_of_slot = np.zeros(is_token.size, np.int64)

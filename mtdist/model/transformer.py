@@ -43,11 +43,11 @@ class _Stack(nn.Module):
         self.dropout = Dropout(config.dropout)
 
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        x: Tensor = self.embed_tokens(tokens) * self.embed_scale
+        x = self.embed_tokens(tokens) * self.embed_scale
         if self.embed_positions is not None:
             x = x + self.embed_positions(positions)
-        x = self.dropout(self.layernorm_embedding(x))
-        return x
+        result: Tensor = self.dropout(self.layernorm_embedding(x))
+        return result
 
 
 class Encoder(_Stack):
@@ -61,8 +61,8 @@ class Encoder(_Stack):
         x = self._embed(source.tokens, source.positions)
         for layer in self.layers:
             x = layer(x, source)
-        x = self.layer_norm(x)
-        return x
+        result: Tensor = self.layer_norm(x)
+        return result
 
 
 @dataclass
@@ -100,8 +100,8 @@ class Decoder(_Stack):
         x = self._embed(previous.tokens, previous.positions)
         for layer in self.layers:
             x = layer(x, previous, encoded, source)
-        x = self.layer_norm(x)
-        return x
+        result: Tensor = self.layer_norm(x)
+        return result
 
     def start(self, encoded: Tensor, source: Packed) -> DecoderCache:
         sources = [layer.encoder_attn.read_source(encoded, source) for layer in self._layers()]

@@ -19,7 +19,8 @@ class Dictionary:
     def __init__(self, entries: Iterable[tuple[str, int]]) -> None:
         self._entries = list(entries)
         self.symbols = [*SPECIAL_SYMBOLS, *(symbol for symbol, _ in self._entries)]
-        self._ids = {symbol: index for index, symbol in enumerate(self.symbols)}
+        # Text that spells "<pad>" or "</s>" is unknown, and never taken for the real thing.
+        self._ids = {symbol: index for index, symbol in enumerate(self.symbols) if index >= UNK}
 
     @classmethod
     def from_counts(

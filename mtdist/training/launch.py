@@ -20,6 +20,8 @@ _WORKER_ENVIRONMENT = {
     # Batches differ in shape, so oneDNN's 1024 cached CPU kernels cost 500 MB and gain nothing.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
     "LRU_CACHE_CAPACITY": "64",
+    # Or the store warns about every peer that has no reverse DNS entry.
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
 
 

@@ -1,0 +1,62 @@
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import mtdist
+from mtdist.cli.main import COMMANDS
+from tests.support.runs import RECIPE
+
+
+def test_the_demo_learns_its_language(processes):
+    lines = processes.mtdist("demo").finish().stdout.splitlines()
+    assert any("rank 1 joined from 127.0.0.1" in line for line in lines)
+    assert float(re.match(r"BLEU = (\S+)", lines[-1])[1]) >= 80
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_a_dashed_name_and_helps_without_torch(processes, command):
+    program = Path(sys.executable).with_name(f"mtdist-{command}")
+    result = processes.start(program, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).finish()
+    assert result.stdout.startswith(f"usage: mtdist {command}")
+    assert "mtdist.config" in result.stderr
+    assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("command", "exit_code", "message"),
+    [
+        ("", 2, "usage: mtdist COMMAND"),
+        ("trian", 2, "no command 'trian'"),
+        ("train", 2, "--data is required"),
+        ("train {data} --learning-rat 1", 2, "Did you mean '--learning-rate'"),
+        ("train {data} --encoder-embed-dim 100", 2, "cannot be split"),
+        ("train {data} --distributed-world-size 2 --socket-ifname nosuch", 2, "matches nothing"),
+        ("train nowhere", 3, "no data-bin folder at nowhere"),
+        ("train .", 3, "is not a data-bin"),
+        ("train {data} --valid-subset dev", 3, "no 'dev' split"),
+        ("train {data} -s en -t fr", 3, "dict.fr.txt"),
+        ("train {data} --max-tokens 3", 3, "No pair in"),
+        ("train {data} --config {recipe} --save-dir {recipe}", 3, "Cannot use --save-dir"),
+        ("preprocess -s en -t de", 2, "There is no text"),
+        ("preprocess -s en -t de --trainpref nowhere", 3, "no file nowhere.en"),
+        ("generate {data} --path nowhere.pt", 3, "Cannot read the checkpoint nowhere.pt"),
+        ("generate {data} --path x --nbest 6", 2, "--nbest 6 needs a --beam"),
+        ("translate .", 3, "is a folder"),
+        ("translate {recipe}", 3, "is not a checkpoint"),
+    ],
+)
+def test_bad_input_gets_a_few_lines_and_leaves_nothing(
+    processes, toy_bin, tmp_path, command, exit_code, message
+):
+    arguments = command.format(data=toy_bin, recipe=RECIPE).split()
+    result = processes.mtdist(*arguments).finish(exit_code)
+    assert message in result.stderr
+    assert len(result.stderr.splitlines()) <= 10
+    assert {path.stem for path in tmp_path.iterdir()} == {"process0"}
+
+
+def test_the_public_api_is_all_there():
+    assert all(getattr(mtdist, name) for name in mtdist.__all__)
+    assert not hasattr(mtdist, "Transformer")

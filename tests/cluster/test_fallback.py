@@ -1,0 +1,85 @@
+"""The ladder, with real workers and a stand-in for NCCL that fails as NCCL does."""
+
+import pytest
+
+from tests.support.runs import assert_same_state, finish, inject, records
+
+HEALTHY = inject(nccl={})
+
+
+def backends(runs, node="node0"):
+    return [record["backend"] for record in records(runs.folder / node, "start")]
+
+
+def test_a_system_error_on_one_rank_ends_in_a_finished_run_over_gloo(runs, unbroken):
+    # Late enough that there is a checkpoint to go on from, and in the gather of logging outputs.
+    failing = inject(nccl={"failure": "system error", "at": "allgather", "call": 33})
+    nodes = finish(runs.pair(env=(HEALTHY, failing)))
+    for rank, node in enumerate(nodes):
+        assert "NCCL failed on rank 1: NCCL error: unhandled system error" in node.stdout
+        assert "Connect to 192.0.2.7<40113> failed : No route to host" in node.stdout
+        assert "All ranks fall back to gloo" in node.stdout
+        assert backends(runs, f"node{rank}") == ["nccl", "nccl-socket", "gloo"]
+        assert_same_state(runs.folder / f"node{rank}", unbroken)
+    last_start = records(runs.folder / "node0", "start")[-1]
+    assert last_start["num_updates"] > 0
+    assert "unhandled system error" in last_start["reason"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "explanation"),
+    [
+        ({"failure": "system error", "at": "init"}, "unhandled system error"),
+        ({"failure": "system error", "at": "allreduce", "call": 60}, "unhandled system error"),
+        ({"failure": "abort", "at": "allreduce"}, "Connection closed by remote peer"),
+        ({"failure": "wrong values", "at": "allreduce"}, "wrong values in the bandwidth check"),
+    ],
+    ids=["raises at init", "raises in backward", "aborts the process", "computes wrongly"],
+)
+def test_plain_sockets_are_tried_before_gloo(runs, unbroken, fault, explanation):
+    nodes = finish(runs.pair(env=(inject(nccl=fault | {"works_over_sockets": True}), HEALTHY)))
+    assert all(explanation in node.stdout for node in nodes)
+    assert backends(runs)[-1] == "nccl-socket"
+    assert "fake NCCL on =lo" in nodes[1].stdout
+    assert_same_state(runs.folder / "node1", unbroken)
+
+
+def test_a_hang_at_start_up_is_ended_by_the_supervisor(runs):
+    hanging = inject(nccl={"failure": "hang", "at": "allreduce"})
+    nodes = [
+        runs.node(0, "--no-fallback", env=HEALTHY),
+        runs.node(1, "--no-fallback", "--startup-timeout", 2, env=hanging),
+    ]
+    for node in finish(nodes, 4):
+        assert "NCCL failed on rank 1: after 2 s, the worker did not connect" in node.stderr
+        assert "--no-fallback forbids" in node.stderr
+
+
+def test_a_node_without_nccl_takes_all_to_gloo(runs):
+    flags = ("--distributed-backend", "nccl", "--max-update", 1)
+    nodes = finish(runs.pair(*flags, env=(HEALTHY, None)))
+    assert all("backend: gloo (NCCL cannot start on rank 1: it runs" in n.stdout for n in nodes)
+    assert backends(runs) == ["gloo"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        (inject(nccl={}, step="bug", at_updates=[2]), "ZeroDivisionError: a bug in the step"),
+        (inject(nccl={"failure": "cuda error", "at": "allreduce"}), "illegal memory access"),
+    ],
+    ids=["a bug", "a CUDA error"],
+)
+def test_other_failures_are_not_hidden_by_a_fallback(runs, fault, error):
+    for node in finish(runs.pair(env=(HEALTHY, fault)), 1):
+        assert "rank 1: unexpected" in node.stderr
+        assert error in node.stderr
+        assert "fall back" not in node.stdout
+
+
+def test_a_killed_worker_is_restarted_and_not_blamed_on_nccl(runs, unbroken):
+    killed = inject(nccl={}, step="kill", at_updates=[12], once=True)
+    nodes = finish(runs.pair(env=(HEALTHY, killed)))
+    assert "rank 1: the worker was ended by signal 9" in nodes[0].stdout
+    assert backends(runs) == ["nccl", "nccl"]
+    assert_same_state(runs.folder / "node0", unbroken)

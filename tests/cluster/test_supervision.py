@@ -1,0 +1,123 @@
+"""Ranks meeting, failing to meet, and losing each other."""
+
+import re
+import shutil
+import socket
+
+import psutil
+import pytest
+
+from tests.support.processes import is_running, wait_until
+from tests.support.runs import assert_same_state, finish, inject, records
+
+ONE_UPDATE = ("--max-update", 1, "--disable-validation")
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_either_node_may_start_first(runs, first):
+    early = runs.node(first, *ONE_UPDATE)
+    early.wait_for(f"waiting for rank {1 - first} at 127.0.0.1:{runs.port}.*node{1 - first}")
+    for node in finish([early, runs.node(1 - first, *ONE_UPDATE)]):
+        assert "network interface: lo (127.0.0.1 routes to 127.0.0.1)" in node.stdout
+        assert re.search(r"# +size +count +type +redop +time +algbw +busbw +#wrong", node.stdout)
+        assert re.search(r" 131072 +32768 +float +sum +[\d.]+ +[\d.]+ +[\d.]+ +0\n", node.stdout)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_never_comes_is_named(runs, rank):
+    result = runs.node(rank, "--rendezvous-timeout", 1).finish(4)
+    assert f"rank {1 - rank}" in result.stderr.lower()
+    assert "--rendezvous-timeout" in result.stderr
+    assert not (runs.folder / f"node{rank}").exists()
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_an_interrupt_while_waiting_leaves_no_process(runs, rank):
+    node = runs.node(rank)
+    node.wait_for("waiting for rank")
+    workers = node.children()
+    node.popen.terminate()
+    node.finish(143)
+    assert not any(map(is_running, workers))
+
+
+def test_a_taken_port_is_named(runs):
+    with socket.create_server(("127.0.0.1", runs.port)):
+        assert f"Port {runs.port} is taken" in runs.node(0).finish(4).stderr
+
+
+def test_another_program_on_the_port_is_not_waited_for(runs):
+    with socket.create_server(("127.0.0.1", runs.port)) as server:
+        node = runs.node(1)
+        server.settimeout(60)
+        with server.accept()[0] as connection:
+            connection.sendall(b"SSH-2.0-OpenSSH\r\n")
+            assert "is not mtdist's rank 0" in node.finish(4).stderr
+
+
+def test_a_stranger_is_turned_away_and_the_run_goes_on(runs):
+    node0 = runs.node(0, *ONE_UPDATE)
+    node0.wait_for("waiting for rank 1")
+    with socket.create_connection(("127.0.0.1", runs.port), timeout=60) as stranger:
+        stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        node0.wait_for("turned away 127.0.0.1")
+    finish([node0, runs.node(1, *ONE_UPDATE)])
+
+
+def test_nodes_that_differ_stop_and_show_how(runs):
+    data = shutil.copytree(runs.data, runs.folder / "other-data")
+    for language in ("en", "xx"):
+        first, second, *rest = (data / f"dict.{language}.txt").read_text().splitlines(True)
+        (data / f"dict.{language}.txt").write_text("".join([second, first, *rest]))
+    nodes = [runs.node(0)]
+    runs.data = data
+    nodes.append(runs.node(1, "--seed", 2, "--log-interval", 7))
+    for node in finish(nodes, 4):
+        assert "--seed: 1 on rank 0, 2 on rank 1" in node.stderr
+        assert "source dictionary: 128 types, checksum" in node.stderr
+        assert "--log-interval" not in node.stderr
+
+
+def test_two_nodes_that_claim_one_rank_stop(runs):
+    nodes = [runs.node(rank, "--distributed-world-size", 3) for rank in (0, 1)]
+    nodes[0].wait_for("rank 1 joined")
+    nodes.append(runs.node(1, "--distributed-world-size", 3))
+    assert all("Rank 1 is claimed twice" in node.stderr for node in finish(nodes, 4))
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_the_run_goes_on_when_a_lost_node_comes_back_empty(runs, unbroken, victim):
+    env = [None, None]
+    env[victim] = inject(step="hang", at_updates=[12])
+    nodes = runs.pair(env=env)
+    nodes[victim].wait_for("hanging")
+    nodes[victim].kill()
+    shutil.rmtree(runs.folder / f"node{victim}")
+    nodes[1 - victim].wait_for(f"(?s)lost.*waiting for rank {victim}")
+    finish([nodes[1 - victim], runs.node(victim)])
+    assert_same_state(runs.folder / f"node{victim}", unbroken)
+
+
+def test_a_worker_without_progress_is_replaced(runs, unbroken):
+    stalling = inject(step="hang", at_updates=[12], once=True)
+    result = runs.alone("--update-freq", 2, "--distributed-timeout", 5, env=stalling).finish()
+    assert "the worker made no progress" in result.stdout
+    assert [record["num_updates"] for record in records(runs.folder / "run", "start")] == [0, 8]
+    assert_same_state(runs.folder / "run", unbroken)
+
+
+def test_restarts_that_get_nowhere_come_to_an_end(runs):
+    result = runs.alone("--max-restarts", 1, env=inject(step="kill", at_updates=[1])).finish(4)
+    assert "Giving up after 1 restart" in result.stderr
+    assert len(records(runs.folder / "run", "start")) == 2
+
+
+def test_one_rank_opens_no_port_and_its_worker_does_not_outlive_its_supervisor(runs):
+    node = runs.alone(env=inject(step="hang", at_updates=[1]))
+    node.wait_for("hanging")
+    (worker,) = node.children()
+    assert not worker.net_connections("inet") + psutil.Process(node.popen.pid).net_connections(
+        "inet"
+    )
+    node.popen.kill()
+    wait_until(lambda: not is_running(worker), lambda: "the worker lives on")

@@ -1,0 +1,67 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from mtdist.config.preprocess import PreprocessConfig
+from mtdist.config.resolve import resolve
+from mtdist.data.preprocess import preprocess
+from mtdist.data.toy_language import write_toy_corpus
+from tests.support.processes import ROOT, Processes
+from tests.support.requirements import unavailable
+from tests.support.runs import Runs
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    folder = Path(os.environ.get("MTDIST_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        unavailable(f"no test data at {folder}; set MTDIST_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def golden(test_data):
+    """Data, models and output that real fairseq 0.12.2 wrote."""
+    return test_data / "fairseq-golden"
+
+
+@pytest.fixture(scope="session")
+def toy_text(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toy-text")
+    write_toy_corpus(folder, {"train": 300, "valid": 40, "test": 20})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def toy_bin(toy_text, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toy-bin")
+    options = {f"{split}pref": str(toy_text / split) for split in ("train", "valid", "test")}
+    options |= {"s": "en", "t": "xx", "spm_vocab_size": 120, "joined_dictionary": True}
+    preprocess(resolve(PreprocessConfig, [], options | {"destdir": folder}))
+    return folder
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture
+def runs(processes, toy_bin):
+    return Runs(processes, toy_bin)
+
+
+@pytest.fixture(scope="session")
+def unbroken(toy_bin, tmp_path_factory):
+    """The save folder of the standard run on one rank. Every other way to run it must agree."""
+    with Processes(tmp_path_factory.mktemp("unbroken")) as started:
+        Runs(started, toy_bin).alone("--update-freq", 2, save_dir="run").finish()
+        return started.folder / "run"

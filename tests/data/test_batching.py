@@ -1,0 +1,51 @@
+from types import SimpleNamespace
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mtdist.data.batching import BatchLimits, EpochPlan, batch_by_length
+
+
+def corpus_of(lengths):
+    source, target = np.array(lengths, np.int32).reshape(-1, 2).T
+    return SimpleNamespace(
+        source=SimpleNamespace(lengths=source), target=SimpleNamespace(lengths=target)
+    )
+
+
+@given(
+    lengths=st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), max_size=200),
+    limits=st.builds(
+        BatchLimits,
+        st.none() | st.integers(30, 400),
+        st.none() | st.integers(1, 20),
+        st.integers(1, 8),
+    ),
+    epoch=st.integers(1, 3),
+)
+def test_each_usable_pair_comes_once_and_within_the_limits(lengths, limits, epoch):
+    batches = EpochPlan("", 1, limits, 30, 25).micro_batches(corpus_of(lengths), epoch)
+    usable = [index for index, (s, t) in enumerate(lengths) if 1 < s <= 30 and 1 < t <= 25]
+    assert sorted(index for batch in batches for index in batch) == usable
+    for batch in batches:
+        assert len(batch) * max(max(lengths[i]) for i in batch) <= (limits.max_tokens or np.inf)
+        assert len(batch) <= (limits.max_sentences or np.inf)
+    ragged = [b for b in batches if len(b) > limits.multiple and len(b) % limits.multiple]
+    assert len(ragged) <= 1
+
+
+def test_the_plan_depends_on_the_seed_and_the_epoch_alone():
+    corpus = corpus_of(np.random.default_rng(0).integers(2, 6, (300, 2)))
+
+    def members(seed, epoch):
+        plan = EpochPlan("", seed, BatchLimits(40), 9, 9)
+        return [frozenset(batch) for batch in plan.micro_batches(corpus, epoch)]
+
+    assert members(1, 1) == members(1, 1)
+    assert len({frozenset(members(*key)) for key in ((1, 1), (1, 2), (2, 1))}) == 3
+
+
+def test_a_sentence_over_the_budget_is_a_batch_by_itself():
+    batches = batch_by_length(np.array([50, 3, 4, 3]), BatchLimits(10))
+    assert [batch.tolist() for batch in batches] == [[1, 3], [2], [0]]

@@ -1,0 +1,69 @@
+import itertools
+
+import pytest
+import torch
+
+from mtdist.config.decoding import SearchConfig
+from mtdist.decoding.beam_search import beam_search
+from mtdist.text.dictionary import EOS, PAD, UNK
+from tests.support.models import random_model, random_sentences
+from tests.support.plain_model import PlainModel
+
+SOURCES = random_sentences(12, seed=1, vocabulary=8)
+
+
+@pytest.fixture
+def model():
+    return random_model(vocabulary=8).eval()
+
+
+def log_probabilities(model, source, tokens):
+    logits = PlainModel(model).logits([source], [[EOS, *tokens[:-1]]])[0]
+    return logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
+
+
+def test_a_beam_wide_enough_for_everything_ranks_everything(model):
+    words = [token for token in range(8) if token not in (PAD, EOS)]
+    everything = [[*w, EOS] for n in (1, 2) for w in itertools.product(words, repeat=n)]
+    scores = {
+        tuple(tokens): sum(log_probabilities(model, SOURCES[0], tokens)) / len(tokens) ** 0.6
+        for tokens in everything
+    }
+    (found,) = beam_search(model, SOURCES[:1], SearchConfig(beam=64, max_len_b=2, lenpen=0.6))
+    assert [tuple(h.tokens) for h in found] == sorted(scores, key=scores.get, reverse=True)
+    assert [h.score for h in found] == pytest.approx(sorted(scores.values())[::-1], abs=1e-4)
+
+
+def test_a_sentence_gets_the_same_hypotheses_in_any_batch(model):
+    config = SearchConfig(beam=3, max_len_b=15)
+    together = beam_search(model, SOURCES, config)
+    assert len({max(len(h.tokens) for h in found) for found in together}) > 1, "none left early"
+    for source, found in zip(SOURCES, together, strict=True):
+        (alone,) = beam_search(model, [source], config)
+        assert [h.tokens for h in found] == [h.tokens for h in alone]
+        wanted = log_probabilities(model, source, found[0].tokens)
+        assert found[0].log_probabilities == pytest.approx(wanted, abs=1e-4)
+
+
+def test_length_limits(model):
+    for found in beam_search(model, SOURCES, SearchConfig(min_len=4, max_len_b=6)):
+        assert all(5 <= len(h.tokens) <= 7 for h in found)
+        assert all(h.reached_limit == (len(h.tokens) == 7) for h in found)
+
+
+def test_output_never_outgrows_learned_positions():
+    model = random_model(decoder_learned_pos=True, max_target_positions=5).eval()
+    found = beam_search(model, SOURCES, SearchConfig(min_len=50))
+    assert {len(h.tokens) for hypotheses in found for h in hypotheses} == {5}
+
+
+@pytest.mark.parametrize(("penalty", "appears"), [(-20, True), (20, False)])
+def test_the_unknown_penalty(model, penalty, appears):
+    found = beam_search(model, SOURCES, SearchConfig(unkpen=penalty, max_len_b=5))
+    assert {UNK in best.tokens for best, *_ in found} == {appears}
+
+
+def test_a_model_that_overflows_still_ends_every_sentence(model):
+    model.decoder.output_projection.weight.data.fill_(torch.nan)
+    found = beam_search(model, SOURCES, SearchConfig(max_len_b=3))
+    assert [best.tokens[-1] for best, *_ in found] == [EOS] * len(SOURCES)

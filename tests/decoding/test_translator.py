@@ -1,0 +1,62 @@
+import shutil
+
+import pytest
+import torch
+
+import mtdist
+from tests.support.golden import convert
+
+SHORT = ("--max-len-b", 12)
+
+
+@pytest.fixture
+def checkpoint(unbroken, tmp_path):
+    """By itself, far from its data-bin."""
+    return shutil.copy(unbroken / "checkpoint_last.safetensors", tmp_path / "model")
+
+
+def test_plain_text_gives_what_generate_gives(checkpoint, toy_bin, toy_text, processes):
+    generated = processes.mtdist("generate", toy_bin, "--path", checkpoint, *SHORT)
+    translated = processes.mtdist(
+        "translate", checkpoint, *SHORT, stdin=(toy_text / "test.en").read_bytes()
+    )
+    lines = [line.split("\t") for line in generated.finish().stdout.splitlines()]
+    detokenised = {fields[0]: fields[-1] for fields in lines}
+    assert translated.finish().stdout.splitlines() == [detokenised[f"D-{i}"] for i in range(20)]
+    assert "\u2581" not in translated.stdout
+
+
+def test_one_line_out_for_each_line_in(checkpoint, processes, tmp_path):
+    lines = ["A dog.", "", "  ", "A\u2028dog\r.", "\u732b", "dog " * 2000, "A dog."]
+    (tmp_path / "in.txt").write_bytes("\r\n".join(lines).encode())
+    flags = ("-i", "in.txt", "-o", "out.txt", "--buffer-size", 3, "--min-len", 3, *SHORT)
+    result = processes.mtdist("translate", checkpoint, *flags, env={"LC_ALL": "C"}).finish()
+    output = (tmp_path / "out.txt").read_text().split("\n")[:-1]
+    assert [bool(line) for line in output] == [True, False, False, True, True, True, True]
+    assert output[0] == output[-1]
+    assert "1 of 3 sentences are cut to the model's 1024 source tokens" in result.stderr
+
+
+def test_bad_input_leaves_the_output_file_as_it_was(checkpoint, processes, tmp_path):
+    (tmp_path / "out.txt").write_text("earlier\n")
+    flags = ("-o", "out.txt", "--buffer-size", 1, *SHORT)
+    result = processes.mtdist("translate", checkpoint, *flags, stdin=b"A dog.\ncaf\xe9\n").finish(3)
+    assert "line 2: not valid utf-8" in result.stderr
+    assert (tmp_path / "out.txt").read_text() == "earlier\n"
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_the_python_api(golden, tmp_path):
+    random_state = torch.get_rng_state()
+    path = convert(golden / "a", tmp_path / "model")
+    torch.set_rng_state(random_state)
+    translator = mtdist.Translator(path, beam=4, remove_bpe="sentencepiece", cpu=True)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    source = (golden / "text" / "test.spm.en").read_text().splitlines()[3]
+    wanted = "Fünf Personen, die in der Schnee im Schnee im Hintergrund stehen."
+    assert translator.translate(iter([source, ""])) == [wanted, ""]
+    assert translator.translate([]) == []
+    with pytest.raises(TypeError, match="list of sentences"):
+        translator.translate(source)
+    with pytest.raises(mtdist.ConfigError, match="Did you mean 'beam'"):
+        mtdist.Translator(path, beams=4)

@@ -1,0 +1,152 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import mtdist.model.attention
+import mtdist.model.cpu_kernels
+import mtdist.model.loss
+from mtdist.model.packing import pack, pack_pairs
+from mtdist.text.dictionary import EOS
+from tests.support.models import CPU, random_model, random_sentences
+from tests.support.plain_model import PlainModel
+
+PRE_NORM = {"encoder_normalize_before": True, "decoder_normalize_before": True}
+LEARNED = {"encoder_learned_pos": True, "decoder_learned_pos": True}
+SHAPES = {
+    "post-norm": {},
+    "pre-norm, all tied": PRE_NORM | {"share_all_embeddings": True},
+    "learned, gelu": LEARNED | {"activation_fn": "gelu", "share_decoder_input_output_embed": True},
+    "unlike stacks, odd width": {
+        "decoder_embed_dim": 15,
+        "decoder_attention_heads": 3,
+        "decoder_layers": 1,
+        "decoder_normalize_before": True,
+        "activation_fn": "gelu_accurate",
+    },
+    "plain embeddings": {
+        "layernorm_embedding": True,
+        "no_scale_embedding": True,
+        "no_token_positional_embeddings": True,
+        "activation_fn": "tanh",
+    },
+}
+SOURCES, TARGETS = random_sentences(30, seed=1), random_sentences(30, seed=2)
+
+
+def gradients(model):
+    return {name: parameter.grad.double() for name, parameter in model.named_parameters()}
+
+
+def assert_equals_plain_model(model, sources=SOURCES, targets=TARGETS, smoothing=0.1):
+    plain = PlainModel(model)
+    expected = plain.loss(sources, targets, smoothing)
+    found = model(pack_pairs(sources, targets, CPU), smoothing)
+    expected[0].backward()
+    found.smoothed.backward()
+    assert [x.item() for x in found] == pytest.approx([x.item() for x in expected], rel=1e-5)
+    wanted = {name: parameter.grad for name, parameter in plain.parameters.items()}
+    torch.testing.assert_close(gradients(model), wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_loss_and_gradients_equal_a_plain_padded_model(shape, smoothing):
+    assert_equals_plain_model(random_model(**SHAPES[shape]), smoothing=smoothing)
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [[[EOS]], [[5, 6, 7, EOS]] * 16, [[EOS], [*[9] * 70, EOS]]],
+    ids=["one token", "no padding and no filler", "nearly all padding"],
+)
+def test_batches_of_extreme_shapes(sentences):
+    assert_equals_plain_model(random_model(), sentences, sentences)
+
+
+def test_a_loss_in_several_chunks(monkeypatch):
+    monkeypatch.setattr(mtdist.model.loss, "_CPU_CHUNK_LOGITS", 1)
+    assert sum(map(len, TARGETS)) > 2 * mtdist.model.loss.ROW_MULTIPLE
+    assert_equals_plain_model(random_model(share_all_embeddings=True))
+
+
+@pytest.mark.parametrize("use_onednn", [False, True])
+def test_either_matrix_library(monkeypatch, use_onednn):
+    if use_onednn and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(mtdist.model.cpu_kernels, "_onednn_beats_mkl", lambda: use_onednn)
+    assert_equals_plain_model(random_model())
+
+
+@pytest.fixture(params=["attend_with_products", "attend_with_sdpa"])
+def either_attention(request, monkeypatch):
+    """The GPU's form of attention runs on a CPU too."""
+    chosen = getattr(mtdist.model.attention, request.param)
+    monkeypatch.setattr(mtdist.model.attention, "attend_with_products", chosen)
+
+
+@pytest.mark.usefixtures("either_attention")
+def test_either_attention():
+    assert_equals_plain_model(random_model())
+
+
+@pytest.mark.usefixtures("either_attention")
+@pytest.mark.parametrize("shape", SHAPES)
+@torch.no_grad()
+def test_decoding_with_the_cache_equals_reading_whole_sentences(shape):
+    model = random_model(**SHAPES[shape]).eval()
+    previous = torch.randint(3, 40, (len(SOURCES), 6))
+    expected = PlainModel(model).logits(SOURCES, previous.tolist()).log_softmax(-1)
+    source = pack(SOURCES, CPU)
+    cache = model.decoder.start(model.encoder(source), source)
+    found = torch.stack([model.decoder.step(tokens, cache) for tokens in previous.T], dim=1)
+    torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1), (torch.float16, 4)])
+def test_16_bit_gradients_of_a_large_batch_stay_close(dtype, scale):
+    # A large batch with few distinct tokens is where sums in 16 bits go wrong.
+    sentences = random_sentences(500, seed=3, vocabulary=6)
+    batch = pack_pairs(sentences, sentences, CPU)
+    exact = random_model(activation_fn="gelu", **LEARNED)
+    rounded = copy.deepcopy(exact).to(dtype)
+    losses = [exact(batch, 0.1).smoothed, rounded(batch, 0.1, scale).smoothed]
+    for loss in losses:
+        loss.backward()
+    assert losses[1].item() == pytest.approx(losses[0].item(), rel=5e-3)
+    for (name, found), wanted in zip(
+        gradients(rounded).items(), gradients(exact).values(), strict=True
+    ):
+        assert (found / scale - wanted).norm() < 0.04 * wanted.norm(), name
+
+
+def test_the_loss_scale_saves_fp16_gradients_that_would_round_to_zero():
+    hidden = torch.ones(64, 4, dtype=torch.float16)
+    weight = torch.tensor([[0.0] * 4, [-5.0] * 4], dtype=torch.float16, requires_grad=True)
+    target = torch.zeros(64, dtype=torch.long)
+    mtdist.model.loss.output_loss(hidden, weight, target, 0.0, 2.0**15).smoothed.backward()
+    probability = F.softmax(torch.tensor([0.0, -20.0]), dim=0)[1].item()
+    assert weight.grad[1, 0].item() == pytest.approx(64 * probability * 2**15, rel=0.01)
+
+
+def test_training_makes_nothing_on_the_host_and_never_waits_for_the_device():
+    # The meta device has no data to wait for, and refuses to mix with CPU tensors.
+    meta = torch.device("meta")
+    model = random_model(dropout=0.1, attention_dropout=0.1).to(meta, torch.bfloat16)
+    loss = model(pack_pairs(SOURCES, TARGETS, meta), 0.1, 2.0)
+    loss.smoothed.backward()
+    assert {(p.grad.device, p.grad.dtype) for p in model.parameters()} == {(meta, torch.bfloat16)}
+
+
+def test_first_weights_have_fairseqs_spread():
+    torch.manual_seed(0)
+    width = 256
+    model = random_model(vocabulary=500, encoder_embed_dim=width)
+    attention = model.decoder.layers[0].self_attn
+    xavier = width**-0.5
+    assert attention.qkv_proj.weight.std().item() == pytest.approx(xavier / 2**0.5, rel=0.02)
+    assert attention.out_proj.weight.std().item() == pytest.approx(xavier, rel=0.02)
+    for matrix in (model.encoder.embed_tokens.weight, model.decoder.output_projection.weight):
+        assert matrix.std().item() == pytest.approx(width**-0.5, rel=0.02)
+    assert not model.encoder.embed_tokens.weight[1].any()

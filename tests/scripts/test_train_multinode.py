@@ -1,0 +1,75 @@
+"""The script's settings. tests/cluster/test_two_hosts.py trains with it."""
+
+import shutil
+
+import pytest
+
+from mtdist.config.flags import parse_flags
+from mtdist.config.train import TrainConfig
+from tests.support.processes import ROOT
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the script and its configs, beside an mtdist that prints its arguments."""
+    root = tmp_path / "a checkout"
+    for folder in ("scripts", "configs"):
+        shutil.copytree(ROOT / folder, root / folder)
+    program = root / ".venv" / "bin" / "mtdist"
+    program.parent.mkdir(parents=True)
+    program.write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\n")
+    program.chmod(0o755)
+    return root
+
+
+@pytest.fixture
+def start(checkout, processes):
+    script = checkout / "scripts" / "train_multinode.sh"
+    return lambda *arguments, **env: processes.start(script, *arguments, env=env)
+
+
+def config_of(process):
+    command, *flags = process.finish().stdout.splitlines()
+    return parse_flags(TrainConfig, command, flags)
+
+
+def test_the_shipped_file_gives_everything(start, checkout):
+    config = config_of(start("node1"))
+    assert (config.cluster.rendezvous, config.cluster.distributed_rank) == (("127.0.0.1", 29500), 1)
+    assert config.data_bin.data == checkout / "data-bin" / "multi30k"
+    assert config.model.encoder_embed_dim == 128
+
+
+def test_the_environment_beats_the_file_and_flags_beat_both(start):
+    env = {"MTDIST_NODE0_ADDRESS": "2001:db8::1", "MTDIST_DATA": "from env"}
+    config = config_of(start("node0", **env))
+    assert (config.cluster.rendezvous.host, str(config.data_bin.data)) == (
+        "2001:db8::1",
+        "from env",
+    )
+    flags = ("from flag", "--distributed-init-method", "tcp://other:7", "--dropout", "0.05")
+    config = config_of(start("node0", *flags, **env))
+    assert (config.cluster.rendezvous, str(config.data_bin.data)) == (("other", 7), "from flag")
+    assert config.model.dropout == 0.05
+
+
+def test_a_file_as_people_write_it(start, tmp_path):
+    lines = [
+        "\ufeffexport MTDIST_NODE0_ADDRESS = lab1  # upstairs",
+        "MTDIST_PORT='5'",
+        "",
+        'MTDIST_DATA="/my data"',
+    ]
+    (tmp_path / "mine.env").write_bytes("\r\n".join(lines).encode())
+    config = config_of(start("node0", MTDIST_CLUSTER_FILE="mine.env"))
+    assert (config.cluster.rendezvous, str(config.data_bin.data)) == (("lab1", 5), "/my data")
+
+
+@pytest.mark.parametrize("arguments", [(), ("node2",), ("--lr", "1")])
+def test_a_wrong_or_missing_argument_prints_the_usage(start, arguments):
+    assert "node0|node1 [mtdist train flags]" in start(*arguments).finish(2).stderr
+
+
+def test_a_mistyped_setting_is_refused(start, checkout):
+    (checkout / "configs" / "cluster.env").write_text("MTDIST_PROT=1\n")
+    assert "cannot read the line 'MTDIST_PROT=1'" in start("node0").finish(2).stderr

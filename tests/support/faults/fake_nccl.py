@@ -1,0 +1,82 @@
+"""A process group that stands in for NCCL on a CPU: gloo underneath, failing as NCCL does."""
+
+import os
+import resource
+import sys
+import threading
+
+import torch.distributed as dist
+
+SYSTEM_ERROR = (
+    "NCCL error in: /pytorch/torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp:3690, unhandled "
+    "system error (run with NCCL_DEBUG=INFO for details), NCCL version 2.28.9\n"
+    "ncclSystemError: System call (e.g. socket, malloc) or external library call failed or "
+    "device error. \nLast error:\nsocketStartConnect: Connect to 192.0.2.7<40113> failed : "
+    "No route to host"
+)
+WATCHDOG_ABORT = (
+    "terminate called after throwing an instance of 'c10::DistBackendError'\n"
+    "  what():  [PG ID 0 Rank 1] Process group watchdog thread terminated with exception: NCCL "
+    "error: remote process exited or there was a network error, NCCL version 2.28.9\n"
+    "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting "
+    "prematurely.\nLast error:\nsocketProgress: Connection closed by remote peer node0<40522>"
+)
+
+
+def install(failure=None, at="init", call=1, works_over_sockets=False):
+    """From the `call`-th use of `at` (init, allreduce or allgather), fail as `failure` names."""
+    calls = 0
+
+    def meet(operation, tensors=()):
+        nonlocal calls
+        calls += operation == at
+        is_spared = works_over_sockets and os.environ.get("NCCL_NET") == "Socket"
+        if failure and operation == at and calls >= call and not is_spared:
+            _FAILURES[failure](tensors)
+
+    class FakeNccl(dist.ProcessGroup):
+        def __init__(self, store, rank, size, timeout):
+            super().__init__(rank, size)
+            meet("init")
+            print(f"fake NCCL on {os.environ['NCCL_SOCKET_IFNAME']}", flush=True)
+            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"].lstrip("=")
+            self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+
+        def getBackendName(self):  # noqa: N802
+            return "fake-nccl"
+
+        def allreduce(self, tensors, options):
+            meet("allreduce", tensors)
+            return self._gloo.allreduce(tensors, options)
+
+        def allgather(self, outputs, inputs, options):
+            meet("allgather")
+            return self._gloo.allgather(outputs, inputs, options)
+
+        def broadcast(self, tensors, options):
+            return self._gloo.broadcast(tensors, options)
+
+    dist.Backend.register_backend("fakenccl", FakeNccl, devices=["cpu"])
+    real_init = dist.init_process_group
+    dist.init_process_group = lambda backend, **options: real_init(
+        "fakenccl" if backend == "nccl" else backend, **options
+    )
+
+
+def _raise(text):
+    raise dist.DistBackendError(text)
+
+
+def _abort(_):
+    print(WATCHDOG_ABORT, file=sys.stderr, flush=True)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.abort()
+
+
+_FAILURES = {
+    "system error": lambda _: _raise(SYSTEM_ERROR),
+    "cuda error": lambda _: _raise("CUDA error: an illegal memory access was encountered"),
+    "abort": _abort,
+    "hang": lambda _: threading.Event().wait(600),
+    "wrong values": lambda tensors: tensors[0][0].add_(1),
+}

@@ -1,0 +1,114 @@
+"""Real processes for tests: every wait has a deadline, and none outlives its test."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+DEADLINE_SECONDS = 180
+MTDIST = (sys.executable, "-m", "mtdist")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, describe):
+    deadline = time.monotonic() + DEADLINE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out: {describe()}"
+        time.sleep(0.02)
+    return result
+
+
+def is_running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Process:
+    def __init__(self, command, folder, name, env, stdin):
+        self._out, self._err = folder / f"{name}.out", folder / f"{name}.err"
+        with self._out.open("wb") as out, self._err.open("wb") as err:
+            self.popen = subprocess.Popen(
+                list(map(str, command)),
+                cwd=folder,
+                # Results are equal bit for bit only between equal numbers of threads.
+                env=os.environ | {"OMP_NUM_THREADS": "1"} | env,
+                stdin=subprocess.PIPE,
+                stdout=out,
+                stderr=err,
+            )
+        with suppress(BrokenPipeError), self.popen.stdin as pipe:
+            pipe.write(stdin)
+
+    @property
+    def stdout(self):
+        return self._out.read_bytes().decode(errors="replace")
+
+    @property
+    def stderr(self):
+        return self._err.read_bytes().decode(errors="replace")
+
+    @property
+    def output(self):
+        return self.stdout + self.stderr
+
+    def children(self):
+        if self.popen.poll() is not None:
+            return []
+        return psutil.Process(self.popen.pid).children(recursive=True)
+
+    def wait_for(self, pattern):
+        def found():
+            has_ended = self.popen.poll() is not None
+            match = re.search(pattern, self.output)
+            assert match or not has_ended, f"ended without {pattern!r}:\n{self.output}"
+            return match
+
+        return wait_until(found, lambda: f"{pattern!r} in:\n{self.output}")
+
+    def finish(self, exit_code=0):
+        wait_until(lambda: self.popen.poll() is not None, lambda: self.output)
+        assert self.popen.returncode == exit_code, self.output
+        assert exit_code == 1 or "Traceback" not in self.output, self.output
+        return self
+
+    def kill(self):
+        """Like a power cut: the process and its children, with no chance to react."""
+        children = self.children()
+        self.popen.kill()
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        self.popen.wait(DEADLINE_SECONDS)
+
+
+class Processes:
+    def __init__(self, folder):
+        self.folder = folder
+        self._started = []
+
+    def start(self, *command, env=None, stdin=b""):
+        name = f"process{len(self._started)}"
+        self._started.append(Process(command, self.folder, name, env or {}, stdin))
+        return self._started[-1]
+
+    def mtdist(self, *arguments, **options):
+        return self.start(*MTDIST, *arguments, **options)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in reversed(self._started):
+            process.kill()

@@ -1,0 +1,61 @@
+"""One small standard run, with dropout on, and the ways to start and compare it."""
+
+import json
+import os
+
+import torch
+
+from mtdist.checkpoint.file import read_checkpoint
+from tests.support.processes import ROOT, free_port
+
+RECIPE = ROOT / "tests" / "support" / "recipe.yaml"
+TOTAL_UPDATES = 24
+
+
+def inject(**fault):
+    """The environment that makes a node's workers meet a fault; see faults/sitecustomize.py."""
+    path = os.pathsep.join([str(ROOT / "tests" / "support" / "faults"), str(ROOT)])
+    return {"PYTHONPATH": path, "MTDIST_TEST_FAULT": json.dumps(fault)}
+
+
+class Runs:
+    def __init__(self, processes, data):
+        self.processes, self.data, self.folder = processes, data, processes.folder
+        self.port = free_port()
+
+    def alone(self, *flags, save_dir="run", env=None):
+        command = ("train", self.data, "--config", RECIPE, "--save-dir", save_dir, *flags)
+        return self.processes.mtdist(*command, env=env)
+
+    def node(self, rank, *flags, save_dir=None, env=None):
+        rendezvous = (
+            *("--distributed-init-method", f"tcp://127.0.0.1:{self.port}"),
+            *("--distributed-world-size", 2, "--distributed-rank", rank),
+        )
+        return self.alone(*rendezvous, *flags, save_dir=save_dir or f"node{rank}", env=env)
+
+    def pair(self, *flags, env=(None, None)):
+        return [self.node(rank, *flags, env=env[rank]) for rank in (0, 1)]
+
+
+def finish(nodes, exit_code=0):
+    return [node.finish(exit_code) for node in nodes]
+
+
+def last_checkpoint(folder):
+    return read_checkpoint(folder / "checkpoint_last.safetensors", for_training=True)
+
+
+def records(folder, event):
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    return [record for record in map(json.loads, lines) if record["event"] == event]
+
+
+def assert_same_state(folder, expected_folder):
+    """The weights and the optimizer's state, bit for bit."""
+    found, expected = last_checkpoint(folder), last_checkpoint(expected_folder)
+    assert found.training.progress["num_updates"] == expected.training.progress["num_updates"]
+    torch.testing.assert_close(found.weights, expected.weights, rtol=0, atol=0)
+    torch.testing.assert_close(
+        found.training.optimizer, expected.training.optimizer, rtol=0, atol=0
+    )

@@ -1,0 +1,100 @@
+"""An update does not depend on who computes it, or on when."""
+
+import shutil
+import signal
+
+import pytest
+import torch
+
+from tests.support.runs import (
+    TOTAL_UPDATES,
+    assert_same_state,
+    finish,
+    inject,
+    last_checkpoint,
+    records,
+)
+
+
+def statistics(folder, event, *names):
+    return [[record[name] for name in names] for record in records(folder, event)]
+
+
+def test_two_ranks_equal_one_rank_with_update_freq_2(runs, unbroken):
+    finish(runs.pair())
+    for node in ("node0", "node1"):
+        assert_same_state(runs.folder / node, unbroken)
+        for event, names in (("train_inner", ("gnorm", "wpb", "bsz")), ("valid", ("bleu",))):
+            found = statistics(runs.folder / node, event, "loss", "nll_loss", *names)
+            assert found == statistics(unbroken, event, "loss", "nll_loss", *names)
+    sizes = [record["bsz"] for record in records(unbroken, "train_inner")]
+    assert sizes == ([40] * 7 + [20]) * 3, "each epoch should end with a rank left idle"
+
+
+def test_the_comparison_would_notice_other_dropout_masks(runs, unbroken):
+    runs.alone("--update-freq", 2, "--activation-dropout", 0.1001).finish()
+    with pytest.raises(AssertionError):
+        assert_same_state(runs.folder / "run", unbroken)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_they_are_equal_in_16_bits_too_and_across_a_resume(runs, unbroken, precision):
+    flags = (f"--{precision}", "--fp16-scale-window", 5)
+    alone = runs.alone("--update-freq", 2, *flags)
+    finish(runs.pair(*flags, "--max-update", 11))
+    finish([*runs.pair(*flags), alone])
+    assert_same_state(runs.folder / "node1", runs.folder / "run")
+    found, in_fp32 = (records(f, "valid")[-1]["loss"] for f in (runs.folder / "run", unbroken))
+    assert found != in_fp32
+    assert found == pytest.approx(in_fp32, rel=0.01)
+
+
+def test_three_local_ranks_differ_from_one_only_by_rounding(runs):
+    flags = ("--max-update", 3, "--batch-size", 40)
+    alone = runs.alone("--update-freq", 3, *flags)
+    finish([runs.alone("--distributed-world-size", 3, *flags, save_dir="three"), alone])
+    found, expected = (
+        statistics(runs.folder / name, "train_inner", "loss", "gnorm", "bsz")
+        for name in ("three", "run")
+    )
+    assert len(found) == 3, "the ranks share a folder, so only one should write to it"
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(("stop", "exit_code"), [("sigterm", 143), ("sigint", 130)])
+def test_a_run_stopped_by_a_signal_and_resumed_equals_an_unbroken_one(
+    runs, unbroken, stop, exit_code
+):
+    nodes = finish(runs.pair(env=(None, inject(step=stop, at_updates=[10]))), exit_code)
+    name = signal.Signals(exit_code - 128).name
+    assert all(f"Stopped by {name} after update 11" in node.stderr for node in nodes)
+    finish(runs.pair())
+    assert_same_state(runs.folder / "node0", unbroken)
+    updates = [record["num_updates"] for record in records(runs.folder / "node0", "train_inner")]
+    assert updates == list(range(1, TOTAL_UPDATES + 1)), "no batch is replayed"
+    for event, names in (("train", ("loss", "gnorm")), ("valid", ("loss",))):
+        assert statistics(runs.folder / "node0", event, *names) == statistics(
+            unbroken, event, *names
+        )
+    assert last_checkpoint(runs.folder / "node0").training.progress["best"] is not None
+
+
+@pytest.mark.parametrize("holder", [0, 1])
+def test_a_resume_works_when_only_one_node_has_the_checkpoint(runs, unbroken, holder):
+    # The first part runs on one rank, so the world size changes as well.
+    runs.alone("--update-freq", 2, "--max-update", 11, save_dir=f"node{holder}").finish()
+    nodes = finish(runs.pair())
+    assert f"from rank {holder} to rank {1 - holder}" in nodes[0].stdout
+    for rank in (0, 1):
+        assert_same_state(runs.folder / f"node{rank}", unbroken)
+        assert records(runs.folder / f"node{rank}", "start")[-1]["num_updates"] == 11
+
+
+def test_the_node_with_the_older_checkpoint_gets_the_newer_one(runs, unbroken):
+    shutil.copytree(unbroken, runs.folder / "node1", symlinks=True)
+    (runs.folder / "node0").mkdir()
+    shutil.copy(unbroken / "checkpoint1.pt", runs.folder / "node0" / "checkpoint_last.safetensors")
+    nodes = finish(runs.pair())
+    assert "begin training" not in nodes[0].stdout
+    for name in ("checkpoint_last.safetensors", "checkpoint_best.safetensors"):
+        assert (runs.folder / "node0" / name).read_bytes() == (unbroken / name).read_bytes()

@@ -1,0 +1,58 @@
+"""`mtdist train` against figures that real fairseq logged."""
+
+import json
+import re
+
+import pytest
+
+from tests.support.golden import convert
+from tests.support.runs import records
+
+SHAPE = (
+    "--cpu --precision fp32 --arch transformer --encoder-layers 2 --decoder-layers 2 "
+    "--encoder-embed-dim 64 --encoder-ffn-embed-dim 128 --encoder-attention-heads 4 "
+    "--decoder-attention-heads 4 --share-all-embeddings --optimizer adam --adam-betas (0.9,0.98) "
+    "--criterion label_smoothed_cross_entropy --label-smoothing 0.1"
+).split()
+
+
+@pytest.fixture
+def resume_fairseqs_model(golden, processes, tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    convert(golden / "a", tmp_path / "checkpoints" / "checkpoint_last.safetensors")
+    command = ("train", golden / "a" / "data-bin", *SHAPE)
+    return lambda flags: processes.mtdist(*command, *flags.split()).finish().stdout
+
+
+def inner_lines(log):
+    return [json.loads(line) for line in re.findall(r"\| train_inner \| (.*)", log)]
+
+
+def test_eight_updates_log_what_fairseq_logs(golden, resume_fairseqs_model):
+    log = resume_fairseqs_model(
+        "--weight-decay 0.0001 --lr 0.005 --lr-scheduler inverse_sqrt --warmup-updates 150 "
+        "--warmup-init-lr 1e-07 --dropout 0 --clip-norm 1.0 --train-subset test --no-save "
+        "--disable-validation --max-tokens 100000 --max-update 1208 --log-interval 1 "
+        "--log-format json"
+    )
+    expected = inner_lines((golden / "a" / "resume8.log").read_text())
+    assert len(expected) == 8
+    for ours, theirs in zip(inner_lines(log), expected, strict=True):
+        assert list(ours) == list(theirs)
+        for name in ("epoch", "update", "wpb", "bsz", "num_updates", "lr", "clip"):
+            assert ours[name] == theirs[name]
+        for name in ("loss", "nll_loss", "gnorm"):
+            assert float(ours[name]) == pytest.approx(float(theirs[name]), abs=0.0011)
+
+
+def test_validation_and_batches_are_fairseqs(resume_fairseqs_model, tmp_path):
+    flags = "--lr 0 --max-tokens 1024 --max-update 1201 --log-interval 1 --valid-subset valid,test"
+    log = resume_fairseqs_model(flags)
+    assert re.search(r"\| train_inner \| epoch 001:      1 / 65 loss=\S+, nll_loss=\S+, ppl=", log)
+    assert re.search(
+        r"\| valid \| epoch 001 \| valid on 'valid' subset \| loss 5.876 \| nll_loss 4.921 "
+        r"\| ppl 30.3 \| wps \S+ \| wpb 491.8 \| bsz 20 \| num_updates 1201\n",
+        log,
+    )
+    test = records(tmp_path / "checkpoints", "valid")[1]
+    assert (test["loss"], test["nll_loss"]) == pytest.approx((5.586, 4.596), abs=5e-4)

@@ -1,0 +1,102 @@
+import copy
+import math
+
+import pytest
+import torch
+
+from mtdist import ConfigError
+from mtdist.cluster.group import Group
+from mtdist.config.train import OptimizationConfig
+from mtdist.model.packing import pack_pairs
+from mtdist.training.gradients import ReplicatedGradients
+from mtdist.training.optimizer import Adam
+from mtdist.training.overflow import OverflowPolicy
+from mtdist.training.parameters import FlatParameters
+from mtdist.training.progress import Progress
+from mtdist.training.schedule import learning_rate
+from tests.support.models import CPU, random_model, random_sentences
+
+
+def test_inverse_sqrt():
+    config = OptimizationConfig(
+        lr=0.01, lr_scheduler="inverse_sqrt", warmup_updates=100, warmup_init_lr=0.002
+    )
+    rates = [learning_rate(config, done, epoch=1) for done in (0, 50, 100, 400)]
+    assert rates == pytest.approx([0.002, 0.006, 0.01, 0.005])
+
+
+def test_a_fixed_rate_warms_up_and_follows_its_list():
+    config = OptimizationConfig(lr="0.4,0.2", warmup_updates=4)
+    rates = [learning_rate(config, *at) for at in ((0, 1), (3, 1), (9, 2), (9, 7))]
+    assert rates == pytest.approx([0.1, 0.4, 0.2, 0.2])
+
+
+def test_adam_adds_epsilon_before_the_bias_correction():
+    parameters = FlatParameters(torch.nn.Linear(4, 4), CPU, torch.float32)
+    config = OptimizationConfig(adam_betas=(0.9, 0.98), adam_eps=0.1, weight_decay=0.3)
+    optimizer, weights, mean, square = Adam(parameters, config), parameters.master.clone(), 0, 0
+    for step in (1, 2, 3):
+        gradient = torch.randn_like(weights)
+        optimizer.step(gradient.clone(), 0.05, steps_taken=step - 1)
+        mean, square = 0.9 * mean + 0.1 * gradient, 0.98 * square + 0.02 * gradient**2
+        size = 0.05 * math.sqrt(1 - 0.98**step) / (1 - 0.9**step)
+        weights = weights * (1 - 0.05 * 0.3) - size * mean / (square.sqrt() + 0.1)
+    torch.testing.assert_close(parameters.master, weights)
+
+
+def test_steps_too_small_for_bf16_add_up_in_the_master_weights():
+    model = torch.nn.LayerNorm(4)
+    parameters = FlatParameters(model, CPU, torch.bfloat16)
+    optimizer = Adam(parameters, OptimizationConfig())
+    for step in range(100):
+        optimizer.step(torch.ones_like(parameters.master), 1e-3, step)
+    assert model.weight.dtype == torch.bfloat16
+    assert model.weight.tolist() == pytest.approx([0.9] * 4, abs=0.004)
+
+
+class RecordingGroup(Group):
+    def __init__(self):
+        self.reduced = []
+
+    def start_all_reduce(self, tensor):
+        self.reduced.append((tensor.storage_offset(), len(tensor)))
+        return super().start_all_reduce(tensor)
+
+
+def test_buckets_sum_the_gradients_and_leave_during_the_last_backward():
+    model, group = random_model(share_all_embeddings=True), RecordingGroup()
+    plain = copy.deepcopy(model)
+    parameters = FlatParameters(model, CPU, torch.float32)
+    gradients = ReplicatedGradients(parameters, group)
+    sent_before_the_end = []
+    model.encoder.embed_tokens.weight.register_hook(
+        lambda _: sent_before_the_end.append(len(group.reduced))
+    )
+    for seed in (1, 2):
+        batch = pack_pairs(*[random_sentences(5, seed)] * 2, CPU)
+        gradients.add(model(batch).smoothed, is_last=seed == 2)
+        plain(batch).smoothed.backward()
+    norm = gradients.sum_over_ranks()
+
+    expected = {name: parameter.grad for name, parameter in plain.named_parameters()}
+    torch.testing.assert_close(parameters.by_name(gradients.total), expected)
+    assert norm.item() == pytest.approx(gradients.total.double().norm().item())
+    assert sent_before_the_end == [0, len(group.reduced) - 1]
+    assert sum(size for _, size in group.reduced) == parameters.size
+
+    busy, group.reduced = group.reduced, []
+    gradients.clear()
+    assert gradients.sum_over_ranks() == 0
+    assert group.reduced == busy, "an idle rank must start the same collectives"
+
+
+def test_the_loss_scale_halves_on_overflow_and_doubles_after_a_calm_window():
+    progress = Progress(plan=None)
+    config = OptimizationConfig(fp16_init_scale=8, fp16_scale_window=2, min_loss_scale=2)
+    policy, scales = OverflowPolicy(config, "fp16", 1, progress), []
+    for overflows in (False, True, False, False, True):
+        policy.note_overflow() if overflows else policy.note_update()
+        scales.append(progress.loss_scale)
+    assert scales == [8, 4, 4, 8, 4]
+    with pytest.raises(ConfigError, match="diverged"):
+        policy.note_overflow()

@@ -1,0 +1,138 @@
+"""What a run leaves in its folder, and how it meets bad numbers and bad settings."""
+
+import re
+import shutil
+import sys
+
+import pytest
+
+from mtdist import load_config
+from tests.support.runs import (
+    RECIPE,
+    TOTAL_UPDATES,
+    assert_same_state,
+    finish,
+    inject,
+    last_checkpoint,
+    records,
+)
+
+
+def names(folder, pattern):
+    return sorted(path.stem for path in folder.glob(pattern))
+
+
+def test_the_save_folder(unbroken, toy_bin):
+    stems = ["checkpoint1", "checkpoint2", "checkpoint3", "checkpoint_best", "checkpoint_last"]
+    assert names(unbroken, "*.pt") == stems
+    assert names(unbroken, "*.safetensors") == [*stems, "checkpoint_last.previous"]
+    assert (unbroken / "checkpoint_last.pt").readlink().name == "checkpoint_last.safetensors"
+    as_typed = {"data": toy_bin, "update_freq": 2, "save_dir": "run", "distributed_world_size": 1}
+    assert load_config(unbroken / "config.yaml") == load_config(RECIPE, **as_typed)
+    losses = [record["loss"] for record in records(unbroken, "valid")]
+    assert losses[0] > losses[1] > losses[2]
+
+
+def test_intervals_and_the_best_checkpoint(runs):
+    # Seeking the highest loss makes the first validation the best, and every later one worse.
+    flags = "--save-interval-updates 10 --validate-interval-updates 4 --validate-interval 9"
+    flags += " --no-epoch-checkpoints --maximize-best-checkpoint-metric --eval-bleu=false"
+    runs.alone(*flags.split(), "--max-update", 9).finish()
+    runs.alone(*flags.split(), "--max-update", 0, "--max-epoch", 1).finish()
+    folder, validations = runs.folder / "run", records(runs.folder / "run", "valid")
+    assert [record["num_updates"] for record in validations] == [4, 8, 9, 10, 12, 15]
+    assert {record["best_loss"] for record in validations[1:]} == {validations[0]["loss"]}
+    assert names(folder, "*.pt") == ["checkpoint_1_10", "checkpoint_best", "checkpoint_last"]
+    shutil.copy(folder / "checkpoint_best.pt", folder / "checkpoint_last.safetensors")
+    assert last_checkpoint(folder).training.progress["num_updates"] == 4
+
+
+def test_an_epoch_is_finished_by_the_plan_that_it_began_with(runs):
+    runs.alone("--max-update", 5).finish()
+    log = runs.alone("--batch-size", 100, "--max-update", 0, "--max-epoch", 2).finish().stdout
+    assert "--batch-size was 20 and is 100" in log
+    sizes = [record["bsz"] for record in records(runs.folder / "run", "train_inner")]
+    assert sizes == [20] * 15 + [100] * 3
+
+
+def test_a_resume_with_another_shape_is_refused(runs, unbroken):
+    shutil.copytree(unbroken, runs.folder / "run", symlinks=True)
+    result = runs.alone("--decoder-layers", 3, "--max-update", 99).finish(2)
+    assert "--decoder-layers was 2 and is 3" in result.stderr
+    assert_same_state(runs.folder / "run", unbroken)
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_previous_one(runs, unbroken):
+    folder = shutil.copytree(unbroken, runs.folder / "run", symlinks=True)
+    (folder / "checkpoint_last.safetensors").write_bytes(b"cut short")
+    assert "is damaged" in runs.alone("--update-freq", 2).finish().stdout
+    assert records(folder, "start")[-1]["num_updates"] == 16
+    assert_same_state(folder, unbroken)
+
+
+def test_damage_everywhere_is_never_a_fresh_start(runs):
+    (runs.folder / "node1").mkdir()
+    (runs.folder / "node1" / "checkpoint_last.safetensors").write_bytes(b"cut short")
+    assert all("No node has an intact one" in n.stderr for n in finish(runs.pair(), 3))
+
+
+def test_checkpoints_of_different_runs_are_refused(runs, unbroken):
+    shutil.copytree(unbroken, runs.folder / "node0", symlinks=True)
+    runs.alone("--max-update", 1, save_dir="node1").finish()
+    assert all("different runs" in node.stderr for node in finish(runs.pair(), 3))
+    assert last_checkpoint(runs.folder / "node1").training.progress["num_updates"] == 1
+
+
+def test_two_nodes_may_share_a_folder_but_two_jobs_may_not(runs):
+    nodes = [runs.node(rank, "--max-update", 0, save_dir="run") for rank in (0, 1)]
+    nodes[0].wait_for("Saved checkpoint")
+    assert "Another job is saving to run" in runs.alone().finish(3).stderr
+    nodes[0].popen.terminate()
+    finish(nodes, 143)
+    assert len(records(runs.folder / "run", "start")) == 1
+
+
+def test_a_nan_on_one_rank_is_skipped_by_all(runs):
+    nodes = finish(runs.pair(env=(None, inject(step="nan", at_updates=[3], once=True))))
+    assert [node.stdout.count("skipping the batch") for node in nodes] == [1, 1]
+    assert_same_state(runs.folder / "node0", runs.folder / "node1")
+    assert all(w.isfinite().all() for w in last_checkpoint(runs.folder / "node0").weights.values())
+
+
+def test_a_run_that_diverges_stops_with_its_last_good_weights(runs):
+    result = runs.alone(env=inject(step="nan", at_updates=[17])).finish(2)
+    assert "diverged after update 17" in result.stderr
+    assert last_checkpoint(runs.folder / "run").training.progress["num_updates"] == 15
+
+
+def test_fp16_finds_its_loss_scale(runs):
+    log = runs.alone("--fp16", "--fp16-init-scale", 2**20).finish().stdout
+    scales = [float(scale) for scale in re.findall(r"skipping the batch, loss scale (\S+)", log)]
+    assert scales[:3] == [2**19, 2**18, 2**17]
+    last = records(runs.folder / "run", "train_inner")[-1]
+    assert (last["num_updates"], last["loss_scale"]) == (TOTAL_UPDATES, scales[-1])
+
+
+def test_nodes_agree_on_the_best_precision_that_both_have(runs):
+    cards = (inject(precisions=["bf16", "fp16", "fp32"]), inject(precisions=["fp16", "fp32"]))
+    finish(runs.pair("--precision", "auto", "--max-update", 1, env=cards))
+    assert {records(runs.folder / f"node{r}", "start")[0]["precision"] for r in (0, 1)} == {"fp16"}
+
+
+def test_sentence_avg_divides_by_sentences(runs, unbroken):
+    runs.alone("--update-freq", 2, "--sentence-avg", "--max-update", 1).finish()
+    found, by_token = (records(f, "train_inner")[0] for f in (runs.folder / "run", unbroken))
+    assert found["gnorm"] * found["bsz"] == pytest.approx(by_token["gnorm"] * by_token["wpb"])
+
+
+def test_running_out_of_memory_names_the_remedy(runs):
+    result = runs.alone(env=inject(step="out of memory", at_updates=[0])).finish(2)
+    assert "Halve --max-tokens" in result.stderr
+
+
+def test_training_from_a_script_without_a_main_guard(runs, unbroken):
+    options = {"data": str(runs.data), "save_dir": "run", "distributed_world_size": 2}
+    script = runs.folder / "script.py"
+    script.write_text(f"import mtdist\nmtdist.train(mtdist.load_config('{RECIPE}', **{options}))\n")
+    runs.processes.start(sys.executable, script).finish()
+    assert_same_state(runs.folder / "run", unbroken)
