@@ -59,7 +59,8 @@ def main() -> None:
     fairseq = arguments.fairseq_env.absolute() / "bin" / "fairseq-train"
     if not fairseq.exists():
         parser.error(f"there is no {fairseq}: run scripts/fairseq_env.sh")
-    trainers = {BASELINE: [str(fairseq), "--num-workers", "0"]}
+    # fairseq loads a validation split even when it will not validate.
+    trainers = {BASELINE: [str(fairseq), "--num-workers", "0", "--valid-subset", "train"]}
     for precision in reversed(fast_precisions(torch.device("cpu"))):
         trainers[f"mtdist {precision}"] = [*MTDIST, "train", "--precision", precision]
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
