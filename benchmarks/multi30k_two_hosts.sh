@@ -25,7 +25,7 @@ ip netns add node1
 ip link add cable0 netns node0 type veth peer name cable1 netns node1
 for rank in 0 1; do
     mkdir -p "$work/node$rank"
-    ip -n "node$rank" address add "192.0.2.$((rank + 1))/24" dev "cable$rank"
+    ip -n "node$rank" address add "203.0.113.$((rank + 1))/24" dev "cable$rank"
     ip -n "node$rank" link set "cable$rank" up
     ip -n "node$rank" link set lo up
 done
@@ -41,7 +41,7 @@ run_node() {
     shift
     on "$node" mtdist preprocess -s en -t de --trainpref "$raw/train" --validpref "$raw/val" \
         --testpref "$raw/test_2016_flickr" --spm-vocab-size 8000 --joined-dictionary
-    on "$node" env MTDIST_NODE0_ADDRESS=192.0.2.1 MTDIST_DATA=data-bin \
+    on "$node" env MTDIST_NODE0_ADDRESS=203.0.113.1 MTDIST_DATA=data-bin \
         "$root/scripts/train_multinode.sh" "$node" "$@"
 }
 

@@ -126,6 +126,11 @@ def verify_checkpoint(path: Path) -> Summary:
     return Summary(manifest["run_id"], manifest["progress"]["num_updates"], digest)
 
 
+def read_progress(path: Path) -> Values:
+    with _open(path) as reader:
+        return dict(reader.manifest["progress"])
+
+
 def is_pickled(path: Path) -> bool:
     """Whether `torch.save` wrote the file, as it does fairseq's checkpoints."""
     with path.open("rb") as file:

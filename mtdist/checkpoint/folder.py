@@ -61,6 +61,17 @@ class SaveFolder:
     def owner(self) -> str:
         return self._lock_path.read_text()
 
+    def checkpoints(self) -> list[Path]:
+        return sorted(self.path.glob("checkpoint*.safetensors"))
+
+    def require_room(self, size_bytes: int) -> None:
+        free = shutil.disk_usage(self.path).free
+        if free < size_bytes:
+            raise DataError(
+                f"{self.path} has {free / 1e6:,.1f} MB free, but saving needs at least "
+                f"{size_bytes / 1e6:,.1f} MB. Make room, or choose another --save-dir."
+            )
+
     def inspect(self, stem: str) -> Summary | None:
         """Verify the checkpoint of this name, restoring it from a stand-in if that is needed."""
         path = self.file(stem)
@@ -85,6 +96,8 @@ class SaveFolder:
 
     def save(self, checkpoint: Checkpoint, other_stems: Sequence[str]) -> None:
         """Save as the last checkpoint and under `other_stems`."""
+        if other_stems and not self.file(LAST).exists():
+            self.save(checkpoint, [])  # others without a last one would look like another run's
         # The last one lands last, so that a run which resumes from it has lost none of the others.
         with self.replacing(LAST) as original:
             write_checkpoint(checkpoint, original)

@@ -15,6 +15,9 @@ COMMANDS = {
     "train": "train a model, on one machine or several",
     "generate": "translate and score a split of a data-bin",
     "translate": "translate plain text",
+    "join": "join a training run, given only node0's address",
+    "bench": "measure the link between ranks, as nccl-tests does",
+    "doctor": "check this machine, and try each backend",
     "demo": "see all of it work on a toy language, in about a minute",
 }
 _USAGE = "\n".join(

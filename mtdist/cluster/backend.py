@@ -1,39 +1,31 @@
 """A worker's way into the generation's group, on the rung that the coordinator chose."""
 
 import logging
-import os
 import socket
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
-from mtdist.cluster.bandwidth import format_table, startup_check
+from mtdist.cluster import nccl
+from mtdist.cluster.bandwidth import (
+    Measurement,
+    describe_rate,
+    startup_check,
+    table_heading,
+    table_row,
+)
 from mtdist.cluster.group import BackendError, Group, TorchGroup, backend_errors
-from mtdist.cluster.interfaces import InterfaceChoice, choose_interface
+from mtdist.cluster.interfaces import choose_interface, open_listener
 from mtdist.cluster.ladder import RUNG_NAMES
-from mtdist.cluster.messages import Connected, Ready, Start
-from mtdist.cluster.rendezvous import open_listener
+from mtdist.cluster.messages import Assignment, Connected, Ready, Start
 from mtdist.cluster.worker_side import SupervisorLink
 from mtdist.config.cluster import ClusterConfig
+from mtdist.errors import ClusterError
 
 logger = logging.getLogger(__name__)
-
-_NCCL_DEFAULTS = {
-    # NCCL's warnings go to the supervisor, which quotes the last one if the worker dies.
-    "NCCL_DEBUG": "WARN",
-    "NCCL_DEBUG_FILE": "/dev/stderr",
-    # The watchdog sleeps four times this long, a minute by default, before it reports a failure.
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500",
-}
-_NCCL_PLAIN_SOCKETS = {
-    "NCCL_NET": "Socket",
-    "NCCL_NET_PLUGIN": "none",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_P2P_DISABLE": "1",
-    "NCCL_SHM_DISABLE": "1",
-}
 
 
 @dataclass(frozen=True)
@@ -41,6 +33,8 @@ class Connection:
     group: Group
     facts: dict[str, object]
     """How the group came about, for the run's records."""
+    busbw: float | None = None
+    """In GB/s, as the start-up check measured it. None with one rank."""
 
 
 def why_no_nccl(device: torch.device) -> str | None:
@@ -49,7 +43,20 @@ def why_no_nccl(device: torch.device) -> str | None:
     return None if dist.is_nccl_available() else "its torch was built without NCCL"
 
 
-def connect(supervisor: SupervisorLink, config: ClusterConfig, device: torch.device) -> Connection:
+def library_versions(device: torch.device) -> dict[str, str]:
+    versions = {"torch": str(torch.__version__)}
+    if device.type == "cuda" and dist.is_nccl_available():
+        versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return versions
+
+
+def connect(
+    supervisor: SupervisorLink,
+    config: ClusterConfig,
+    device: torch.device,
+    *,
+    log_table: bool = True,
+) -> Connection:
     """Wait for the other ranks, form the group, and prove that it works."""
     assignment = supervisor.assignment
     is_store_host = assignment.rank == 0 and assignment.world_size > 1
@@ -58,6 +65,7 @@ def connect(supervisor: SupervisorLink, config: ClusterConfig, device: torch.dev
         has_gpu=device.type == "cuda",
         why_no_nccl=why_no_nccl(device),
         store_port=listener.getsockname()[1] if listener else None,
+        versions=library_versions(device),
     )
     start = supervisor.wait_for_start(ready)
     facts: dict[str, object] = {"generation": start.generation, "world_size": assignment.world_size}
@@ -70,39 +78,51 @@ def connect(supervisor: SupervisorLink, config: ClusterConfig, device: torch.dev
     logger.info("rank %d of %d", assignment.rank, assignment.world_size)
     logger.info("network interface: %s (%s)", ",".join(interface.names), interface.reason)
     logger.info("backend: %s (%s)", RUNG_NAMES[start.rung], start.reason)
-    _set_backend_variables(start, interface)
-    group = _form_group(supervisor, start, listener, config, device)
-    busbw = _check_bandwidth(group, device)
+    for warning in start.warnings:
+        logger.warning(warning)
+    if start.rung == "gloo":
+        backend, transport_device = _gloo_at(interface.address), torch.device("cpu")
+    else:
+        is_ipv6 = ":" in interface.address
+        nccl.set_variables(interface.names, is_ipv6, plain_sockets=start.rung == "nccl-socket")
+        backend, transport_device = "nccl", device
+    _init_process_group(backend, assignment, start, listener, config.distributed_timeout)
+    group = TorchGroup(transport_device)
+    busbw = _judge(list(startup_check(group, device)), config, log_table)
     supervisor.send(Connected())
     facts |= {"backend": start.rung, "reason": start.reason, "interface": interface.names[0]}
-    return Connection(group, facts | {"busbw_gb_per_second": busbw})
+    return Connection(group, facts | {"busbw_gb_per_second": busbw}, busbw)
 
 
-def _set_backend_variables(start: Start, interface: InterfaceChoice) -> None:
-    """NCCL reads these once, at its first call, which is why each rung needs a new process."""
-    if start.rung == "gloo":
-        os.environ["GLOO_SOCKET_IFNAME"] = interface.names[0]
-        return
-    family = "AF_INET6" if ":" in str(start.peer_host) else "AF_INET"
-    for name, value in (_NCCL_DEFAULTS | {"NCCL_SOCKET_FAMILY": family}).items():
-        os.environ.setdefault(name, value)
-    os.environ["NCCL_SOCKET_IFNAME"] = "=" + ",".join(interface.names)
-    if start.rung == "nccl-socket":
-        os.environ.update(_NCCL_PLAIN_SOCKETS)
+def _gloo_at(address: str) -> str:
+    """Register gloo bound to one address, and return its name.
+
+    Given only an interface, as by GLOO_SOCKET_IFNAME, gloo takes its first address, which may be
+    link-local or of the wrong family.
+    """
+    dist.Backend.register_backend(
+        "boundgloo", partial(_create_gloo, address), devices=["cpu", "cuda"]
+    )
+    return "boundgloo"
 
 
-def _form_group(
-    supervisor: SupervisorLink,
+def _create_gloo(address: str, store: object, rank: int, size: int, timeout: timedelta) -> object:
+    gloo = dist.ProcessGroupGloo
+    options = gloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    return gloo(store, rank, size, options)  # type: ignore[arg-type]
+
+
+def _init_process_group(
+    backend: str,
+    assignment: Assignment,
     start: Start,
     listener: socket.socket | None,
-    config: ClusterConfig,
-    device: torch.device,
-) -> Group:
+    seconds: float,
+) -> None:
     assert start.store_host
     assert start.store_port
-    rank, world_size = supervisor.assignment.rank, supervisor.assignment.world_size
-    timeout = timedelta(seconds=config.distributed_timeout)
-    backend = "gloo" if start.rung == "gloo" else "nccl"
+    timeout = timedelta(seconds=seconds)
     with backend_errors():
         store = dist.TCPStore(
             start.store_host,
@@ -112,19 +132,23 @@ def _form_group(
             # Left to itself, the store would listen on every address.
             master_listen_fd=listener.detach() if listener else None,
         )
-        dist.init_process_group(
-            backend, store=store, rank=rank, world_size=world_size, timeout=timeout
-        )
-    return TorchGroup(device if backend == "nccl" else torch.device("cpu"))
+        ranks = {"rank": assignment.rank, "world_size": assignment.world_size}
+        dist.init_process_group(backend, store=store, timeout=timeout, **ranks)  # type: ignore[arg-type]
 
 
-def _check_bandwidth(group: Group, device: torch.device) -> float:
-    measurements = list(startup_check(group, device))
-    logger.info("bandwidth check: all_reduce over %d ranks", group.world_size)
-    for line in format_table(measurements):
-        logger.info(line)
-    if wrong := sum(measurement.wrong for measurement in measurements):
+def _judge(measurements: list[Measurement], config: ClusterConfig, log_table: bool) -> float:
+    """The link's bus bandwidth, if it is good enough."""
+    if log_table:
+        logger.info("bandwidth check: all_reduce over %d ranks", measurements[0].case.world_size)
+        for line in [*table_heading(), *map(table_row, measurements)]:
+            logger.info(line)
+    if wrong := sum(measurement.wrong or 0 for measurement in measurements):
         raise BackendError(f"all_reduce gave {wrong} wrong values in the bandwidth check")
     busbw = measurements[-1].busbw
-    logger.info("bus bandwidth: %.3g GB/s (%.0f Mbit/s)", busbw, busbw * 8000)
+    logger.info("bus bandwidth: %s", describe_rate(busbw))
+    if config.min_bandwidth and busbw * 8000 < config.min_bandwidth:
+        raise ClusterError(
+            f"The link carries {describe_rate(busbw)}, less than --min-bandwidth "
+            f"{config.min_bandwidth:,g} Mbit/s.\nCheck the interface, the cable and the switch."
+        )
     return busbw

@@ -3,10 +3,17 @@
 import asyncio
 import socket
 from contextlib import suppress
+from typing import TypeVar, overload
 
-from mtdist.cluster.messages import MAX_MESSAGE_BYTES, Heartbeat, Message, decode, encode
+from mtdist.cluster.messages import MAX_MESSAGE_BYTES, Exit, Heartbeat, Message, decode, encode
+from mtdist.errors import ClusterError
+
+A = TypeVar("A")
+B = TypeVar("B")
 
 _HEARTBEATS_PER_TIMEOUT = 5
+# A node that is still joining does not know the job's peer timeout.
+_MAX_HEARTBEAT_SECONDS = 1
 _CLOSE_SECONDS = 2
 
 
@@ -53,6 +60,26 @@ class Channel:
             if not isinstance(message, Heartbeat):
                 return message
 
+    @overload
+    async def expect(self, kind: type[A], /) -> A: ...
+    @overload
+    async def expect(self, kind: type[A], other: type[B], /) -> A | B: ...
+    async def expect(self, *kinds: type) -> object:
+        """The next message, which must be of one of these kinds. A refusal is raised."""
+        message = await self.receive()
+        if isinstance(message, Exit):
+            raise ClusterError(message.reason)
+        if not isinstance(message, kinds):
+            raise NotMtdistError(f"it sent '{message.kind}' out of turn")
+        return message
+
+    async def drain(self) -> None:
+        """Wait until the peer has room for more."""
+        try:
+            await asyncio.wait_for(self._writer.drain(), self._peer_timeout)
+        except OSError:
+            raise ChannelLostError("it stopped reading") from None
+
     async def close(self) -> None:
         self._heartbeats.cancel()
         self._writer.close()
@@ -62,7 +89,9 @@ class Channel:
 
     async def _send_heartbeats(self) -> None:
         while True:
-            await asyncio.sleep(self._peer_timeout / _HEARTBEATS_PER_TIMEOUT)
+            await asyncio.sleep(
+                min(_MAX_HEARTBEAT_SECONDS, self._peer_timeout / _HEARTBEATS_PER_TIMEOUT)
+            )
             self.send(Heartbeat())
 
 

@@ -1,24 +1,24 @@
-"""Runs beside rank 0's supervisor: admits the ranks, and steps them through generations."""
+"""Runs beside rank 0's supervisor: waits for the ranks, and steps them through generations."""
 
 import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from mtdist.cluster.channel import Channel, ChannelLostError
+from mtdist.cluster.job import Job
 from mtdist.cluster.ladder import Ladder
-from mtdist.cluster.messages import Abort, Ended, Exit, Hello, Ready, Start
-from mtdist.cluster.rendezvous import how_to_start, reminder_times
+from mtdist.cluster.messages import Abort, Ended, Exit, Ready, Start
+from mtdist.cluster.rendezvous import reminder_times
 from mtdist.cluster.worker_process import MAX_ABORT_SECONDS
-from mtdist.config.cluster import ClusterConfig
 from mtdist.errors import ClusterError, MtdistError
 
 logger = logging.getLogger(__name__)
 
-_MAX_DIFFERENCES_SHOWN = 20
+_RESERVATION_SECONDS = 60
 
 
 @dataclass
@@ -33,13 +33,15 @@ class _Member:
 
 
 class Coordinator:
-    def __init__(self, config: ClusterConfig, world_size: int, identity: Mapping[str, str]) -> None:
-        self._config, self._world_size, self._identity = config, world_size, identity
-        self._ladder = Ladder(config, world_size)
+    def __init__(self, job: Job) -> None:
+        self._job, self._config, self._world_size = job, job.cluster, job.placement.world_size
+        self._ladder = Ladder(job.cluster, self._world_size)
         self._members: dict[int, _Member] = {}
+        self._reserved_until: dict[int, float] = {}
         self._changed = asyncio.Event()
-        self._has_started = False
         self._failure: MtdistError | None = None
+        self._waiting_since = 0.0
+        self.has_started = self.has_ended = False
 
     async def run(self) -> None:
         """Returns once every member has been told to exit."""
@@ -54,6 +56,7 @@ class Coordinator:
                     member.channel.send(verdict)
         except MtdistError as error:
             verdict = Exit(exit_code=error.exit_code, reason=str(error))
+        self.has_ended = True
         for member in self._members.values():
             member.channel.send(verdict)
         # Closing first could reset a connection before its peer has read the verdict.
@@ -62,52 +65,42 @@ class Coordinator:
 
     def fail(self, error: MtdistError) -> None:
         """Stop every rank with this error."""
-        self._failure = error
-        self._notify()
+        if not self.has_ended:
+            self._failure = error
+            self._notify()
 
-    async def serve(self, channel: Channel) -> None:
-        """Attend to one connection for as long as it lasts."""
-        try:
-            async with asyncio.timeout(self._config.peer_timeout):
-                hello = await channel.receive()
-            if not isinstance(hello, Hello):
-                raise ChannelLostError("it did not introduce itself")
-            if objection := await self._objection_to(hello, channel):
-                channel.send(Exit(exit_code=ClusterError.exit_code, reason=objection))
-                if not self._has_started:
-                    self.fail(ClusterError(objection))
-                    return
-                raise ChannelLostError(objection)
-            await self._follow(hello.rank, channel)
-        except (ChannelLostError, TimeoutError) as error:
-            logger.warning("turned away %s: %s", channel.peer_host, str(error) or "it said nothing")
-        finally:
-            await channel.close()
+    def free_ranks(self) -> list[int]:
+        """Those that no node holds or has been promised."""
+        promised = {r for r, until in self._reserved_until.items() if until > time.monotonic()}
+        taken = {*self._members, *promised, *self._job.placement.local_ranks}
+        return [rank for rank in range(self._world_size) if rank not in taken]
 
-    async def _objection_to(self, hello: Hello, channel: Channel) -> str | None:
-        ours, theirs = self._identity, hello.identity
-        differences = [
-            f"  {name}: {ours.get(name)} on rank 0, {theirs.get(name)} on rank {hello.rank}"
-            for name in {**ours, **theirs}
-            if ours.get(name) != theirs.get(name)
-        ]
-        if differences:
-            heading = f"Rank {hello.rank} at {channel.peer_host} differs from rank 0:"
-            remedy = "Give every node the same flags, data and version of mtdist."
-            return "\n".join([heading, *differences[:_MAX_DIFFERENCES_SHOWN], remedy])
-        if not 0 <= hello.rank < self._world_size:
-            return f"There is no rank {hello.rank} in a world of {self._world_size}."
-        if self._has_started:  # a node may come back before its old connection has timed out
-            await self._until(lambda: hello.rank not in self._members, self._config.peer_timeout)
-        if holder := self._members.get(hello.rank):
-            return (
-                f"Rank {hello.rank} is claimed twice, from {holder.channel.peer_host or 'node0'} "
-                f"and from {channel.peer_host}. Give each node its own --distributed-rank."
+    def reserve(self, count: int) -> list[int]:
+        """Promise up to `count` ranks in a row to a node that is joining."""
+        free = self.free_ranks()
+        ranks = [rank for index, rank in enumerate(free[:count]) if rank == free[0] + index]
+        self._reserved_until |= dict.fromkeys(ranks, time.monotonic() + _RESERVATION_SECONDS)
+        return ranks
+
+    def keep_waiting(self) -> None:
+        """Start the rendezvous timeout again, because a missing node is on its way."""
+        self._waiting_since = time.monotonic()
+
+    async def follow(self, rank: int, channel: Channel) -> None:
+        """Take a supervisor into the job, and listen to it for as long as it is there."""
+        if not 0 <= rank < self._world_size:
+            raise ClusterError(f"There is no rank {rank} in a world of {self._world_size}.")
+        if self.has_started:  # a node may come back before its old connection has timed out
+            await self._until(lambda: rank not in self._members, self._config.peer_timeout)
+        if holder := self._members.get(rank):
+            raise ClusterError(
+                f"Rank {rank} is claimed twice, from {holder.channel.peer_host or 'node0'} and "
+                f"from {channel.peer_host}. Give each node its own --distributed-rank."
             )
-        return None
-
-    async def _follow(self, rank: int, channel: Channel) -> None:
+        if self.has_ended:
+            return
         member = self._members[rank] = _Member(channel)
+        self._reserved_until.pop(rank, None)
         if channel.peer_host:
             logger.info("rank %d joined from %s", rank, channel.peer_host)
         try:
@@ -134,21 +127,25 @@ class Coordinator:
             errors = (m.ended and m.ended.cause == "error" for m in self._members.values())
             return len(self._members) == self._world_size or any(errors)
 
-        started, timeout = time.monotonic(), self._config.rendezvous_timeout
-        for reminder in reminder_times():
+        self.keep_waiting()
+        started, timeout, reminders = (
+            self._waiting_since,
+            self._config.rendezvous_timeout,
+            reminder_times(),
+        )
+        while True:
             # The extra moment lets this node's own ranks arrive unannounced.
-            if await self._until(
-                is_over, started + min(reminder + 0.5, timeout) - time.monotonic()
-            ):
+            wake = min(started + next(reminders) + 0.5, self._waiting_since + timeout)
+            if await self._until(is_over, wake - time.monotonic()):
                 break
             missing = sorted(set(range(self._world_size)) - set(self._members))
-            who = f"rank {', '.join(map(str, missing))} at {self._config.rendezvous}"
-            if time.monotonic() - started >= timeout:
+            who = f"rank {', '.join(map(str, missing))} at {self._job.placement.rendezvous}"
+            advice = self._job.how_to_start(missing[0])
+            if time.monotonic() >= self._waiting_since + timeout:
                 raise ClusterError(
-                    f"Waited {timeout:g} s in vain for {who} (--rendezvous-timeout).\n"
-                    + how_to_start(missing[0])
+                    f"Waited {timeout:g} s in vain for {who} (--rendezvous-timeout).\n{advice}"
                 )
-            logger.info("waiting for %s. %s", who, how_to_start(missing[0]))
+            logger.info("waiting for %s. %s", who, advice)
         return dict(self._members)
 
     async def _run_generation(self, generation: int, team: dict[int, _Member]) -> dict[int, Ended]:
@@ -174,7 +171,7 @@ class Coordinator:
     def _start(self, generation: int, team: dict[int, _Member]) -> None:
         workers = {rank: member.ready for rank, member in team.items() if member.ready}
         self._ladder.fit_to(workers)
-        self._has_started = True
+        self.has_started = True
         channels = [member.channel for _, member in sorted(team.items())]
         # Ranks on node0's own machine need the route to a rank that is not.
         remote = next((c.peer_host for c in channels if c.peer_host != c.local_host), None)
@@ -183,6 +180,7 @@ class Coordinator:
                 generation=generation,
                 rung=self._ladder.rung,
                 reason=self._ladder.reason,
+                warnings=_version_warnings(workers),
                 store_port=workers[0].store_port,
                 peer_host=remote if channel.peer_host == channel.local_host else None,
             )
@@ -200,3 +198,14 @@ class Coordinator:
         if self._failure:
             raise self._failure
         return bool(condition())
+
+
+def _version_warnings(workers: dict[int, Ready]) -> list[str]:
+    """One for each library. Other versions usually work together, so this is no error."""
+    warnings = {
+        name: f"{name} differs: {ours} on rank 0, {worker.versions[name]} on rank {rank}"
+        for name, ours in workers[0].versions.items()
+        for rank, worker in sorted(workers.items(), reverse=True)
+        if worker.versions.get(name, ours) != ours
+    }
+    return list(warnings.values())

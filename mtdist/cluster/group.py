@@ -11,8 +11,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mtdist.cluster.ladder import is_cuda_failure, nccl_failure_in
+from mtdist.cluster import nccl
+from mtdist.config.diagnostics import Reduction
 from mtdist.errors import ClusterError
+
+_OPS = {
+    "sum": dist.ReduceOp.SUM,
+    "prod": dist.ReduceOp.PRODUCT,
+    "min": dist.ReduceOp.MIN,
+    "max": dist.ReduceOp.MAX,
+    "avg": dist.ReduceOp.AVG,
+}
+# torch 2.13 renamed these two, and warns about the old names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 _SLOT_BYTES = 1024
 _SLOT_HEADER = struct.Struct("<QQ")  # sequence number, payload length
@@ -30,11 +42,11 @@ def backend_errors() -> Iterator[None]:
         yield
     except (RuntimeError, ValueError) as error:
         text = str(error)
-        if is_cuda_failure(text):
+        if nccl.is_cuda_failure(text):
             raise
         # gloo puts its source location before the cause, and general advice after it.
         cause = re.sub(r"^\[\S+:\d+\] |\. This is typically.*", "", text.strip().split("\n")[0])
-        raise BackendError(nccl_failure_in(text) or cause) from error
+        raise BackendError(nccl.failure_in(text) or cause) from error
 
 
 class Group:
@@ -43,12 +55,20 @@ class Group:
     rank = 0
     world_size = 1
 
-    def start_all_reduce(self, tensor: Tensor) -> Callable[[], None]:
-        """Begin summing `tensor` over the ranks, in place. Call the result before using it."""
+    def start_all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Callable[[], None]:
+        """Begin reducing `tensor` over the ranks, in place. Call the result before using it."""
         return lambda: None
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         """Overwrite `tensor` with that of rank `source`."""
+
+    def all_gather(self, whole: Tensor, share: Tensor) -> None:
+        """Fill `whole` with every rank's `share`, end to end."""
+        whole.copy_(share)
+
+    def reduce_scatter(self, share: Tensor, whole: Tensor, op: Reduction = "sum") -> None:
+        """Reduce `whole` over the ranks, and put this rank's part of the result in `share`."""
+        share.copy_(whole)
 
     def all_gather_list(self, value: Any) -> list[Any]:
         """Every rank's value, by rank. A value is anything that JSON can hold, of any size."""
@@ -67,9 +87,9 @@ class TorchGroup(Group):
         self._device = transport_device
         self._gathers = 0
 
-    def start_all_reduce(self, tensor: Tensor) -> Callable[[], None]:
+    def start_all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Callable[[], None]:
         with backend_errors():
-            work = dist.all_reduce(tensor, async_op=True)
+            work = dist.all_reduce(tensor, _OPS[op], async_op=True)
 
         def wait() -> None:
             with backend_errors():
@@ -82,6 +102,14 @@ class TorchGroup(Group):
             carrier = tensor.to(self._device)
             dist.broadcast(carrier, source)
             tensor.copy_(carrier)
+
+    def all_gather(self, whole: Tensor, share: Tensor) -> None:
+        with backend_errors():
+            _all_gather(whole, share)
+
+    def reduce_scatter(self, share: Tensor, whole: Tensor, op: Reduction = "sum") -> None:
+        with backend_errors():
+            _reduce_scatter(share, whole, _OPS[op])
 
     def all_gather_list(self, value: Any) -> list[Any]:
         # One gather of a fixed slot serves nearly always. The slot gives the payload's length, so

@@ -1,5 +1,6 @@
-"""Choosing the network interface that NCCL and gloo use."""
+"""This machine's network interfaces, and choosing the one that NCCL and gloo use."""
 
+import ipaddress
 import os
 import socket
 from dataclasses import dataclass
@@ -8,11 +9,15 @@ import psutil
 
 from mtdist.errors import ClusterError, ConfigError
 
+LOOPBACK = "127.0.0.1"
+
 
 @dataclass(frozen=True)
 class InterfaceChoice:
     names: tuple[str, ...]
     """Best first. There are several only if the user named several."""
+    address: str
+    """Of the first one's addresses, the one that the peer can reach."""
     reason: str
 
 
@@ -23,18 +28,23 @@ def choose_interface(flag: str | None, peer_host: str) -> InterfaceChoice:
     settings = {"--socket-ifname ": flag} | {f"{name}=": os.environ.get(name) for name in variables}
     for setting, pattern in settings.items():
         if pattern:
-            names = sorted(matching_names(pattern, list(_addresses())), key=lambda n: n != routed)
+            names = sorted(
+                matching_names(pattern, list(addresses_by_interface())), key=lambda n: n != routed
+            )
             if not names:
-                raise ConfigError(f"{setting}{pattern} matches nothing. {describe_interfaces()}")
+                raise ConfigError(f"{setting}{pattern} matches nothing.\n{describe_interfaces()}")
             # What an exclusion leaves over was not asked for, and may well be a bridge.
             wanted = names[:1] if pattern.startswith("^") else names
-            return InterfaceChoice(tuple(wanted), f"named by {setting}{pattern}")
-    if routed is None:
+            address = (
+                source if source and names[0] == routed else _best_address(names[0], peer_host)
+            )
+            return InterfaceChoice(tuple(wanted), address, f"named by {setting}{pattern}")
+    if source is None or routed is None:
         raise ClusterError(
-            f"No interface routes to {peer_host}. Name one with --socket-ifname. "
+            f"No interface routes to {peer_host}.\nName one with --socket-ifname. "
             + describe_interfaces()
         )
-    return InterfaceChoice((routed,), f"{source} routes to {peer_host}")
+    return InterfaceChoice((routed,), source, f"{source} routes to {peer_host}")
 
 
 def matching_names(pattern: str, names: list[str]) -> list[str]:
@@ -51,11 +61,24 @@ def matching_names(pattern: str, names: list[str]) -> list[str]:
 
 
 def describe_interfaces() -> str:
-    listed = (f"{name} ({', '.join(addresses)})" for name, addresses in _addresses().items())
+    listed = (
+        f"{name} ({', '.join(addresses)})" for name, addresses in addresses_by_interface().items()
+    )
     return f"This machine has: {', '.join(listed)}."
 
 
-def _addresses() -> dict[str, list[str]]:
+def open_listener(host: str, port: int = 0) -> socket.socket:
+    """Listen on one numeric address. Port 0 lets the kernel choose."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
+    return socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=host == "::")
+
+
+def mtu_of(name: str) -> int:
+    return psutil.net_if_stats()[_device_name(name)].mtu
+
+
+def addresses_by_interface() -> dict[str, list[str]]:
     """The interfaces that are up and have an IP address."""
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     families = (socket.AF_INET, socket.AF_INET6)
@@ -63,7 +86,18 @@ def _addresses() -> dict[str, list[str]]:
         name: [entry.address for entry in entries if entry.family in families]
         for name, entries in psutil.net_if_addrs().items()
     }
-    return {name: found for name, found in addresses.items() if found and name in up}
+    return {name: found for name, found in addresses.items() if found and _device_name(name) in up}
+
+
+def _device_name(name: str) -> str:
+    return name.partition(":")[0]  # eth0:1 labels a further address of eth0
+
+
+def _best_address(name: str, peer_host: str) -> str:
+    def drawbacks(address: str) -> tuple[bool, bool]:
+        return ipaddress.ip_address(address).is_link_local, (":" in address) != (":" in peer_host)
+
+    return min(addresses_by_interface()[name], key=drawbacks)
 
 
 def _route_to(host: str) -> tuple[str | None, str | None]:
@@ -75,5 +109,5 @@ def _route_to(host: str) -> tuple[str | None, str | None]:
             source = probe.getsockname()[0]
     except OSError:
         return None, None
-    owners = (name for name, addresses in _addresses().items() if source in addresses)
+    owners = (name for name, addresses in addresses_by_interface().items() if source in addresses)
     return source, next(owners, None)

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Mapping
 
+from mtdist.cluster import nccl
 from mtdist.cluster.messages import Cause, Ended, Exit, Ready, Restart, Rung
 from mtdist.config.cluster import ClusterConfig
-from mtdist.errors import ClusterError
+from mtdist.errors import ClusterError, MtdistError
 
 RUNG_NAMES: dict[Rung, str] = {
     "nccl": "NCCL",
@@ -17,30 +18,8 @@ _NEXT_RUNG: dict[Rung, Rung] = {"nccl": "nccl-socket", "nccl-socket": "gloo"}
 # One failure makes the other ranks' collectives fail too, so a cause outranks its symptoms.
 _BLAME_ORDER: tuple[Cause, ...] = ("error", "lost", "killed", "backend", "finished", "aborted")
 
-_NCCL_FAILURE = re.compile(
-    r"NCCL error|nccl[A-Z]\w*(Error|Usage)|NCCL communicator was aborted"
-    r"|Watchdog caught collective operation timeout|watchdog got stuck"
-)
 # What a rank sees when another rank's worker has ended.
 _ECHO = re.compile(r"(closed|reset) by (remote )?peer|remote process exited|Broken pipe")
-_CUDA_FAILURE = re.compile(r"CUDA error|CUDA out of memory|device-side assert")
-
-
-def is_cuda_failure(text: str) -> bool:
-    """A fault of the GPU that only surfaced in a collective. No other backend would cure it."""
-    return bool(_CUDA_FAILURE.search(text))
-
-
-def nccl_failure_in(text: str) -> str | None:
-    """NCCL's complaint in an error or a dead worker's stderr, with its last warning."""
-    if is_cuda_failure(text):
-        return None
-    complaint = next((line for line in text.splitlines() if _NCCL_FAILURE.search(line)), None)
-    if complaint is None:
-        return None
-    complaint = re.sub(r"^.*NCCL error(?: in: \S+,|:)", "NCCL error:", complaint).strip()
-    warnings = re.findall(r"(?:Last error:\s*|NCCL WARN )(\S.*)", text)
-    return f"{complaint}; NCCL's last warning: {warnings[-1]}" if warnings else complaint
 
 
 class Ladder:
@@ -50,7 +29,7 @@ class Ladder:
         self._config, self._world_size = config, world_size
         self._fruitless_restarts = 0
         backend = config.distributed_backend
-        self.rung: Rung = "gloo" if backend == "gloo" or world_size == 1 else "nccl"
+        self.rung: Rung = "gloo" if world_size == 1 else "nccl" if backend == "auto" else backend
         self.reason = "every rank has it" if backend == "auto" else "set by --distributed-backend"
 
     def fit_to(self, workers: Mapping[int, Ready]) -> None:
@@ -59,7 +38,7 @@ class Ladder:
         if self.rung == "gloo" or not lacking:
             return
         reason = "NCCL cannot start on rank {}: {}".format(*lacking[0])
-        expected = self._config.distributed_backend == "nccl" or all(
+        expected = self._config.distributed_backend != "auto" or all(
             worker.has_gpu for worker in workers.values()
         )
         if expected and self._config.no_fallback:
@@ -74,6 +53,9 @@ class Ladder:
             return Exit(exit_code=blamed.exit_code, reason=blamed.detail)
         if blamed.cause == "error":
             return Exit(exit_code=blamed.exit_code, reason=who + blamed.detail)
+        if blamed.connected and nccl.blames_the_caller(blamed.detail):
+            reason = f"{who}{blamed.detail}.\nThis is no fault of the link, so mtdist stops."
+            return Exit(exit_code=MtdistError.exit_code, reason=reason)
         if blamed.cause == "backend" and self.rung in _NEXT_RUNG:
             return self._step_down(who + blamed.detail)
         if blamed.cause == "backend" and not blamed.connected and self._world_size > 1:

@@ -12,19 +12,26 @@ from typing import Any
 
 from mtdist.cluster.channel import Channel
 from mtdist.cluster.coordinator import Coordinator
+from mtdist.cluster.interfaces import LOOPBACK, choose_interface
+from mtdist.cluster.job import Job
 from mtdist.cluster.messages import MAX_MESSAGE_BYTES, Assignment, Exit
-from mtdist.cluster.placement import Placement
-from mtdist.cluster.rendezvous import LOOPBACK, dial, listen
-from mtdist.cluster.supervisor import Job, Supervisor
+from mtdist.cluster.nccl import obsolete_variables
+from mtdist.cluster.reception import Reception
+from mtdist.cluster.rendezvous import dial, listen
+from mtdist.cluster.supervisor import Supervisor
 from mtdist.cluster.worker_process import stop_signals
 from mtdist.errors import InterruptError, error_for
 
 logger = logging.getLogger(__name__)
 
 
-def launch(job: Job, placement: Placement) -> None:
-    """Run the job to its end, or raise the error that ended it."""
-    loop, node = asyncio.new_event_loop(), _Node(job, placement)
+def launch(job: Job) -> str:
+    """Run the job to its end and return rank 0's result, or raise the error that ended it."""
+    if job.placement.world_size > 1:
+        choose_interface(job.cluster.socket_ifname, LOOPBACK)  # a wrong name fails here and now
+        for note in obsolete_variables():
+            logger.info(note)
+    loop, node = asyncio.new_event_loop(), _Node(job)
 
     def run_loop() -> Exit:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
@@ -39,28 +46,28 @@ def launch(job: Job, placement: Placement) -> None:
         verdict = thread.submit(run_loop).result()
     if verdict.exit_code:
         raise error_for(verdict.exit_code, verdict.reason)
+    return verdict.reason
 
 
 class _Node:
-    def __init__(self, job: Job, placement: Placement) -> None:
-        self._job, self._placement = job, placement
-        self._coordinator: Coordinator | None = None
-        if 0 in placement.local_ranks:
-            self._coordinator = Coordinator(job.cluster, placement.world_size, job.identity)
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._coordinator = Coordinator(job) if 0 in job.placement.local_ranks else None
+        self._reception = Reception(job, self._coordinator) if self._coordinator else None
         self._supervisors: list[Supervisor] = []
-        self._connections: set[asyncio.Task[None]] = set()
         self._running: asyncio.Future[Any] | None = None
         self._interruption: InterruptError | None = None
 
     async def run(self) -> Exit:
         if self._interruption:
             raise self._interruption
+        placement = self._job.placement
         async with self._listening() as listen_host:
-            for local_rank, rank in enumerate(self._placement.local_ranks):
+            for local_rank, rank in enumerate(placement.local_ranks, placement.first_local_rank):
                 assignment = Assignment(
                     rank=rank,
                     local_rank=local_rank,
-                    world_size=self._placement.world_size,
+                    world_size=placement.world_size,
                     listen_host=listen_host,
                     options=self._job.options,
                 )
@@ -89,33 +96,27 @@ class _Node:
     @asynccontextmanager
     async def _listening(self) -> AsyncIterator[str]:
         """Accept other nodes, if this is node0 and there are any. Yields the address in use."""
-        config = self._job.cluster
-        if not (self._coordinator and config.rendezvous and self._placement.has_remote_ranks):
+        reception, address = self._reception, self._job.placement.rendezvous
+        if not (reception and address):
             yield LOOPBACK
             return
-        listener = listen(config.rendezvous)
+        listener, peer_timeout = listen(address), self._job.cluster.peer_timeout
         server = await asyncio.start_server(
-            lambda reader, writer: self._serve(Channel(reader, writer, config.peer_timeout)),
+            lambda reader, writer: reception.accept(Channel(reader, writer, peer_timeout)),
             sock=listener,
             limit=MAX_MESSAGE_BYTES,
         )
         with closing(server):
             yield listener.getsockname()[0]
 
-    async def _dial(self) -> Channel:
-        config = self._job.cluster
-        if self._coordinator is None:
-            assert config.rendezvous
-            return await dial(config.rendezvous, config)
+    async def _dial(self, is_returning: bool) -> Channel:
+        config, address = self._job.cluster, self._job.placement.rendezvous
+        if self._reception is None:
+            assert address
+            return await dial(address, config, self._job.how_to_start(0), is_returning=is_returning)
         ours, theirs = [await Channel.over(end, config.peer_timeout) for end in socket.socketpair()]
-        self._serve(theirs)
+        self._reception.accept(theirs)
         return ours
-
-    def _serve(self, channel: Channel) -> None:
-        assert self._coordinator
-        task = asyncio.create_task(self._coordinator.serve(channel))
-        self._connections.add(task)  # the loop keeps only a weak reference
-        task.add_done_callback(self._connections.discard)
 
 
 @contextmanager

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, IPvAnyAddress, PositiveInt, TypeAdapter
 
 MAX_MESSAGE_BYTES = 2**16
+MAX_CHUNK_BYTES = 2**15
 MAX_DETAIL_CHARACTERS = 4000
 
 Rung = Literal["nccl", "nccl-socket", "gloo"]
@@ -16,16 +17,101 @@ Cause = Literal[
     "backend",  # a collective raised, aborted the process, or hung
     "aborted",  # ended by its supervisor because another rank failed
 ]
+PathFault = Literal["unreachable", "stalled"]
+Port = Annotated[int, Field(gt=0, lt=2**16)]
+ShortText = Annotated[str, Field(max_length=256)]
+# No separator and no leading dot, so that a peer's file cannot land outside its folder.
+FileName = Annotated[str, Field(pattern=r"^[^./\\\x00-\x1f][^/\\\x00-\x1f]*$", max_length=200)]
 
 
 class _Message(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
 
 
 class Heartbeat(_Message):
     """In any direction: still here. From a worker, it means that work is getting done."""
 
     kind: Literal["heartbeat"] = "heartbeat"
+
+
+# Two nodes meet with the next four, in this order. Each fits in one small packet, so that they
+# pass even where large packets vanish.
+
+
+class Greeting(_Message):
+    kind: Literal["greeting"] = "greeting"
+    nonce: ShortText
+    is_returning: bool = False
+    """The node has been in this job before, so its path needs no second check."""
+
+
+class Proof(_Message):
+    kind: Literal["proof"] = "proof"
+    digest: ShortText
+
+
+class Endpoint(_Message):
+    """Where a node listens for the path check, and how the network looks from there."""
+
+    kind: Literal["endpoint"] = "endpoint"
+    node: ShortText
+    interface: ShortText
+    mtu: int
+    address: IPvAnyAddress
+    port: Port
+    ticket: ShortText
+    own_host: ShortText
+    peer_host: ShortText
+    """The two ends of the connection that carries this message."""
+
+
+class PathResult(_Message):
+    kind: Literal["path"] = "path"
+    fault: PathFault | None
+
+
+# `mtdist join` goes on with these.
+
+
+class JoinRequest(_Message):
+    kind: Literal["join"] = "join"
+    version: ShortText
+
+
+class OfferedFile(_Message):
+    name: FileName
+    size: Annotated[int, Field(ge=0)]
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Offer(_Message):
+    kind: Literal["offer"] = "offer"
+    options: dict[str, Any]
+    files: list[OfferedFile]
+
+
+class Fetch(_Message):
+    kind: Literal["fetch"] = "fetch"
+    name: FileName
+
+
+class Chunk(_Message):
+    kind: Literal["chunk"] = "chunk"
+    data: Annotated[bytes, Field(min_length=1)]
+
+
+class SeatRequest(_Message):
+    kind: Literal["seat?"] = "seat?"
+    count: PositiveInt
+
+
+class Seat(_Message):
+    kind: Literal["seat"] = "seat"
+    first_rank: PositiveInt
+    count: PositiveInt
+
+
+# A rank goes on with these.
 
 
 class Hello(_Message):
@@ -54,8 +140,9 @@ class Ready(_Message):
     kind: Literal["ready"] = "ready"
     has_gpu: bool
     why_no_nccl: str | None
-    store_port: int | None
+    store_port: Port | None
     """Where rank 0's worker will serve the generation's store."""
+    versions: dict[str, str] = {}
 
 
 class Start(_Message):
@@ -66,7 +153,8 @@ class Start(_Message):
     rung: Rung
     reason: str
     """Why this rung."""
-    store_port: int | None
+    warnings: list[str] = []
+    store_port: Port | None
     store_host: str | None = None
     peer_host: str | None = None
     """The addresses of rank 0 and of a rank on another node, as this rank can reach them."""
@@ -90,6 +178,7 @@ class Ended(_Message):
     kind: Literal["ended"] = "ended"
     cause: Cause
     detail: str = ""
+    """What went wrong, or the result of a job that has one."""
     exit_code: int = 0
     connected: bool = False
     saved: bool = False
@@ -118,6 +207,16 @@ class Exit(_Message):
 
 Message: TypeAlias = (
     Heartbeat
+    | Greeting
+    | Proof
+    | Endpoint
+    | PathResult
+    | JoinRequest
+    | Offer
+    | Fetch
+    | Chunk
+    | SeatRequest
+    | Seat
     | Hello
     | Assignment
     | Ready

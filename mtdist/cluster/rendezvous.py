@@ -9,56 +9,58 @@ import socket
 import time
 from collections.abc import Iterator
 
-from mtdist.cluster.channel import Channel
-from mtdist.cluster.interfaces import describe_interfaces
+from mtdist.cluster.channel import Channel, ChannelLostError, NotMtdistError
+from mtdist.cluster.handshake import greet_node0
+from mtdist.cluster.interfaces import LOOPBACK, describe_interfaces, open_listener
 from mtdist.cluster.messages import MAX_MESSAGE_BYTES
+from mtdist.cluster.path_check import check_path
 from mtdist.config.cluster import Address, ClusterConfig
 from mtdist.errors import ClusterError
 
 logger = logging.getLogger(__name__)
 
-LOOPBACK = "127.0.0.1"
 _DIAL_SECONDS = 5
 _REDIAL_SECONDS = 0.25
-
-
-def open_listener(host: str, port: int = 0) -> socket.socket:
-    """Listen on one numeric address. Port 0 lets the kernel choose."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, port), family=family, backlog=1024)
 
 
 def listen(address: Address) -> socket.socket:
     """Rank 0's end."""
     try:
-        return open_listener(_host_to_bind(address.host), address.port)
+        *preferred, last = _hosts_to_bind(address.host)
+        for host in preferred:
+            try:
+                return open_listener(host, address.port)
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    raise
+        return open_listener(last, address.port)
     except OSError as error:
-        if error.errno == errno.EADDRINUSE:
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
             remedy = f"Port {address.port} is taken: stop what uses it, or choose another port."
         else:
             remedy = (
-                f"Rank 0 must run on the machine that has this address. {describe_interfaces()}"
+                "Rank 0 must run where this address is; in Docker, that takes --network host. "
+                + describe_interfaces()
             )
         raise ClusterError(f"Cannot listen at {address}: {_cause(error)}.\n{remedy}") from None
 
 
-async def dial(address: Address, config: ClusterConfig) -> Channel:
-    """Every other node's end: keep trying until the rendezvous timeout."""
+async def dial(
+    address: Address, config: ClusterConfig, advice: str = "", *, is_returning: bool = False
+) -> Channel:
+    """Every other node's end: keep trying until rank 0 answers and has been vetted."""
     started, reminders = time.monotonic(), reminder_times()
     next_reminder = next(reminders)
     while True:
         try:
-            async with asyncio.timeout(min(_DIAL_SECONDS, config.rendezvous_timeout)):
-                streams = await asyncio.open_connection(*address, limit=MAX_MESSAGE_BYTES)
-        except OSError as error:
+            return await _meet_node0(address, config, is_returning)
+        except NotMtdistError:
+            raise ClusterError(
+                f"The program at {address} is not mtdist's rank 0. "
+                "Check the address, or choose another port."
+            ) from None
+        except (OSError, ChannelLostError) as error:
             cause = _cause(error)
-        else:
-            # Dialling a closed local port for long enough connects a socket to itself.
-            writer = streams[1]
-            if writer.get_extra_info("sockname") != writer.get_extra_info("peername"):
-                return Channel(*streams, config.peer_timeout)
-            writer.transport.abort()
-            cause = os.strerror(errno.ECONNREFUSED)
         waited = time.monotonic() - started
         if waited >= config.rendezvous_timeout:
             raise ClusterError(
@@ -67,7 +69,7 @@ async def dial(address: Address, config: ClusterConfig) -> Channel:
                 "firewall blocks the port. --rendezvous-timeout sets the wait."
             )
         if waited >= next_reminder:
-            logger.info("waiting for rank 0 at %s (%s). %s", address, cause, how_to_start(0))
+            logger.info(f"waiting for rank 0 at {address} ({cause}). {advice}".strip())
             next_reminder = next(reminders)
         await asyncio.sleep(_REDIAL_SECONDS)
 
@@ -80,27 +82,42 @@ def reminder_times() -> Iterator[float]:
         seconds += min(max(seconds, 10), 120)
 
 
-def how_to_start(rank: int) -> str:
-    return (
-        f"Start it with the same command and --distributed-rank {rank} "
-        f"(scripts/train_multinode.sh node{rank})."
-    )
+async def _meet_node0(address: Address, config: ClusterConfig, is_returning: bool) -> Channel:
+    async with asyncio.timeout(min(_DIAL_SECONDS, config.rendezvous_timeout)):
+        # A name may have an IPv6 and an IPv4 address, of which only one works.
+        reader, writer = await asyncio.open_connection(
+            *address, limit=MAX_MESSAGE_BYTES, happy_eyeballs_delay=0.25
+        )
+    channel = Channel(reader, writer, config.peer_timeout)
+    try:
+        # Dialling a closed local port for long enough connects a socket to itself.
+        if writer.get_extra_info("sockname") == writer.get_extra_info("peername"):
+            raise ConnectionRefusedError(errno.ECONNREFUSED, "")
+        async with asyncio.timeout(config.peer_timeout):
+            await greet_node0(channel, is_returning=is_returning)
+        if not is_returning:
+            await check_path(channel, config.socket_ifname, is_node0=False)
+    except BaseException:
+        await channel.close()
+        raise
+    return channel
 
 
-def _host_to_bind(host: str) -> str:
-    resolved = str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
+def _hosts_to_bind(host: str) -> list[str]:
     if host == "localhost":
-        return LOOPBACK
+        return [LOOPBACK]
+    found = [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+    reachable = [a for a in found if a == host or not ipaddress.ip_address(a).is_loopback]
+    if reachable:
+        return reachable
     # Debian maps a machine's own name to 127.0.1.1, which is not what its peers will dial.
-    if resolved != host and ipaddress.ip_address(resolved).is_loopback:
-        logger.warning("%s resolves to %s here, so rank 0 listens on all addresses", host, resolved)
-        return "0.0.0.0"
-    return resolved
+    logger.warning("%s resolves to %s here, so rank 0 listens on all addresses", host, found[0])
+    return ["::", "0.0.0.0"] if socket.has_dualstack_ipv6() else ["0.0.0.0"]
 
 
-def _cause(error: OSError) -> str:
+def _cause(error: Exception) -> str:
     if isinstance(error, socket.gaierror):
         return "the name does not resolve"
     if isinstance(error, TimeoutError):
         return "no reply"
-    return os.strerror(error.errno) if error.errno else str(error)
+    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error)

@@ -2,36 +2,23 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
 
-from mtdist.cluster.channel import Channel, ChannelLostError, NotMtdistError
+from mtdist.cluster.channel import Channel, ChannelLostError
+from mtdist.cluster.interfaces import LOOPBACK
+from mtdist.cluster.job import Job
 from mtdist.cluster.messages import Abort, Assignment, Exit, Hello, Restart, Start
 from mtdist.cluster.worker_process import WorkerProcess
-from mtdist.config.cluster import ClusterConfig
-from mtdist.config.options import Values
-from mtdist.errors import ClusterError, InterruptError
+from mtdist.errors import InterruptError
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Job:
-    worker_module: str
-    """Run as `python -m`; it calls `worker_side.supervised`."""
-    options: Values
-    """Handed to each worker on this node."""
-    identity: Mapping[str, str]
-    """What must be the same on every node."""
-    environment: Mapping[str, str]
-    """Defaults for the workers' environment variables."""
-    cluster: ClusterConfig
-
-
 class Supervisor:
     def __init__(
-        self, job: Job, assignment: Assignment, dial: Callable[[], Awaitable[Channel]]
+        self, job: Job, assignment: Assignment, dial: Callable[[bool], Awaitable[Channel]]
     ) -> None:
+        """`dial` reaches the coordinator, and is told whether this rank has met it before."""
         self._job, self._assignment, self._dial = job, assignment, dial
         self._worker: WorkerProcess | None = None
         self._stop_signal: int | None = None
@@ -47,18 +34,14 @@ class Supervisor:
             self._worker.send_signal(signal_number)
 
     async def run(self) -> Exit:
+        is_returning = False
         while True:
-            channel = await self._dial()
-            channel.send(Hello(rank=self._assignment.rank, identity=dict(self._job.identity)))
+            channel, is_returning = await self._dial(is_returning), True
+            channel.send(Hello(rank=self._assignment.rank, identity=self._job.identity))
             try:
                 while isinstance(verdict := await self._run_generation(channel), Restart):
                     self._note_setback(verdict.reason)
                 return verdict
-            except NotMtdistError:
-                raise ClusterError(
-                    f"The program at {self._job.cluster.rendezvous} is not mtdist's rank 0. "
-                    "Check the address, or choose another port."
-                ) from None
             except ChannelLostError as error:
                 self._note_setback(f"lost rank 0 ({error}). Waiting for it to come back.")
             finally:
@@ -88,7 +71,8 @@ class Supervisor:
 
     def _with_addresses(self, start: Start, channel: Channel) -> Start:
         """Rank 0's workers are wherever this supervisor reached the coordinator."""
-        node0 = channel.peer_host or self._assignment.listen_host.replace("0.0.0.0", "127.0.0.1")
+        node0 = channel.peer_host or self._assignment.listen_host
+        node0 = LOOPBACK if node0 in ("0.0.0.0", "::") else node0
         return start.model_copy(update={"store_host": node0, "peer_host": start.peer_host or node0})
 
     def _note_setback(self, what: str) -> None:

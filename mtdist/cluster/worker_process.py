@@ -1,14 +1,16 @@
 """A worker as its supervisor sees it: a process with deadlines, whose end must be explained."""
 
 import asyncio
+import codecs
 import os
 import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from typing import TextIO
 
-from mtdist.cluster.ladder import nccl_failure_in
+from mtdist.cluster import nccl
 from mtdist.cluster.messages import (
     MAX_DETAIL_CHARACTERS,
     MAX_MESSAGE_BYTES,
@@ -27,11 +29,13 @@ from mtdist.errors import ClusterError, MtdistError
 # A worker that is about to fail by itself knows more about why than the abort does.
 _ABORT_GRACE_SECONDS = 1
 _KILL_SECONDS = 20
-MAX_ABORT_SECONDS = _ABORT_GRACE_SECONDS + 2 * _KILL_SECONDS
+MAX_ABORT_SECONDS = _ABORT_GRACE_SECONDS + 3 * _KILL_SECONDS
 # Lets a collective's own timeout, which has the better message, fire first.
 _TIMEOUT_GRACE_SECONDS = 5
 _MIN_LOAD_SECONDS = 300
-_STDERR_TAIL_BYTES = 2**15
+_STDERR_TAIL_CHARACTERS = 2**15
+# Or the store warns about every peer that has no reverse DNS entry.
+_ENVIRONMENT = {"TORCH_CPP_LOG_LEVEL": "ERROR"}
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -49,8 +53,13 @@ class WorkerProcess:
     ) -> None:
         self._process, self._config = process, config
         self._reader, self._writer = streams
-        self._stderr_tail = b""
-        self._relay = asyncio.create_task(self._relay_stderr())
+        self._stderr_tail = ""
+        # Output passes through this process, so that it reaches a notebook's cell too.
+        self._relays = [
+            asyncio.create_task(self._relay(pipe, stream))
+            for pipe, stream in ((process.stdout, sys.stdout), (process.stderr, sys.stderr))
+            if pipe
+        ]
         self._timer: asyncio.TimerHandle | None = None
         self._killed_for: Ended | None = None
         self._is_aborting = self._has_saved = False
@@ -68,9 +77,10 @@ class WorkerProcess:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", module, str(theirs.fileno())),
                 stdin=asyncio.subprocess.DEVNULL,
+                stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                env={**environment, **os.environ},
+                env={**_ENVIRONMENT, **environment, **os.environ, "PYTHONIOENCODING": "utf-8"},
                 start_new_session=True,  # Ctrl-C reaches it only through its supervisor
             )
         worker = cls(
@@ -129,10 +139,10 @@ class WorkerProcess:
         return ended.model_copy(update={"connected": self.is_connected, "saved": self._has_saved})
 
     def _explain_death(self) -> Ended:
-        code, stderr = self._process.returncode or 0, self._stderr_tail.decode(errors="replace")
+        code, stderr = self._process.returncode or 0, self._stderr_tail
         killed_from_outside = code == -signal.SIGKILL and self._killed_for is None
         # NCCL's watchdog aborts the process from a C++ thread, and only stderr says why.
-        if not killed_from_outside and (complaint := nccl_failure_in(stderr)):
+        if not killed_from_outside and (complaint := nccl.failure_in(stderr)):
             return Ended(cause="backend", detail=complaint[:MAX_DETAIL_CHARACTERS])
         if self._killed_for:
             return self._killed_for
@@ -173,13 +183,17 @@ class WorkerProcess:
         self.send_signal(signal.SIGKILL)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._process.wait(), _KILL_SECONDS)
-            await asyncio.wait([self._relay], timeout=_ABORT_GRACE_SECONDS)
-        self._relay.cancel()
+            await asyncio.wait(self._relays, timeout=_KILL_SECONDS)
+        for relay in self._relays:
+            relay.cancel()
         return self._process.returncode is not None
 
-    async def _relay_stderr(self) -> None:
-        assert self._process.stderr
-        while data := await self._process.stderr.read(_STDERR_TAIL_BYTES):
-            self._stderr_tail = (self._stderr_tail + data)[-_STDERR_TAIL_BYTES:]
-            with suppress(OSError):  # the terminal may be gone
-                print(data.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+    async def _relay(self, pipe: asyncio.StreamReader, stream: TextIO) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        while data := await pipe.read(_STDERR_TAIL_CHARACTERS):
+            text = decoder.decode(data)
+            if pipe is self._process.stderr:
+                self._stderr_tail = (self._stderr_tail + text)[-_STDERR_TAIL_CHARACTERS:]
+            # The terminal may be gone, or paused; neither may hold up the heartbeats.
+            with suppress(OSError, ValueError):
+                await asyncio.to_thread(print, text, end="", file=stream, flush=True)

@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TextIO
 
 from mtdist.cluster.group import BackendError
 from mtdist.cluster.messages import (
@@ -39,6 +40,8 @@ class SupervisorLink:
         self._last_heartbeat = 0.0
         self.stop_signal = 0
         """The signal that asked for the run to save and stop, if one has."""
+        self.result = ""
+        """What the job found, if it is one that finds something. Rank 0's is returned."""
         for number in stop_signals():
             signal.signal(number, self._on_signal)
         threading.Thread(target=self._read_until_orphaned, daemon=True).start()
@@ -73,16 +76,17 @@ class SupervisorLink:
 
 
 @contextmanager
-def supervised() -> Iterator[SupervisorLink]:
+def supervised(log: TextIO = sys.stdout, level: int = logging.INFO) -> Iterator[SupervisorLink]:
     """The body of a worker process. It reports how the block ended, and never returns."""
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
     link = SupervisorLink(connection)
-    log_to(sys.stdout, logging.INFO if link.assignment.local_rank == 0 else logging.ERROR)
+    log_to(log, level if link.assignment.local_rank == 0 else logging.ERROR)
     cause: Cause = "finished"
     detail, exit_code = "", 0
     try:
         yield link
+        detail = link.result
     except BackendError as error:
         cause, detail = "backend", str(error)
     except MtdistError as error:

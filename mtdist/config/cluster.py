@@ -1,59 +1,104 @@
 """How ranks meet and what happens when they cannot."""
 
+import re
 from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
-from mtdist.config.options import PER_NODE, Text, section
-from mtdist.errors import ConfigError
+from mtdist.config.options import PER_NODE, Flag, Text, section
+
+FROM_ENVIRONMENT = "env://"
+_MEGABITS = {"": 1, "mbit": 1, "kbit": 1e-3, "gbit": 1e3, "mb": 8, "gb": 8e3}
 
 
 class Address(NamedTuple):
     host: str
     port: int
 
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        """From HOST:PORT or tcp://HOST:PORT."""
+        try:
+            parts = urlsplit(text if "://" in text else f"tcp://{text}")
+            if parts.scheme == "tcp" and parts.hostname and parts.port:
+                parts.hostname.encode("idna")  # the resolver's own test of a name
+                return cls(parts.hostname, parts.port)
+        except ValueError:
+            pass
+        raise ValueError("should be tcp://HOST:PORT, with node0's address and a port up to 65535")
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def _parse_tcp_url(url: str) -> Address:
-    try:
-        parts = urlsplit(url)
-        if parts.scheme == "tcp" and parts.hostname and parts.port:
-            parts.hostname.encode("idna")  # the resolver's own test of a name
-            return Address(parts.hostname, parts.port)
-    except ValueError:
-        pass
-    raise ValueError("should be tcp://HOST:PORT, with node0's address and a port from 1 to 65535")
+def _init_method(text: str) -> str:
+    return text if text == FROM_ENVIRONMENT else f"tcp://{Address.parse(text)}"
 
 
-TcpUrl = Annotated[str, AfterValidator(lambda url: f"tcp://{_parse_tcp_url(url)}")]
+def _megabits_per_second(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"([\d.e+-]+) *([a-zA-Z]*)(/s)?", value)
+    # "Gb" could mean either, so bits are spelled out and bytes take a capital B.
+    if not match or match[2].lower() not in _MEGABITS or match[2].endswith("b"):
+        raise ValueError("should be a rate such as 800Mbit, 10Gbit or 1.5GB/s")
+    return float(match[1]) * _MEGABITS[match[2].lower()]
 
 
 @section
-class ClusterConfig:
-    """Cluster."""
+class NodeConfig:
+    """This node."""
 
-    distributed_init_method: Annotated[TcpUrl | None, PER_NODE] = None
-    """tcp://HOST:PORT, where rank 0 listens for the others. Without it, all ranks start here."""
-    distributed_world_size: PositiveInt | None = None
-    """Ranks in all. By default, one for each visible GPU. On one machine, those that find no GPU
-    of their own become micro-batches, so that the batch size holds."""
-    distributed_rank: Annotated[NonNegativeInt, PER_NODE] = 0
-    """The rank of this node's first process."""
     nprocs_per_node: Annotated[PositiveInt | None, PER_NODE] = None
-    """Ranks to start on this node when there is an init method. By default, one for each GPU."""
-    distributed_backend: Literal["auto", "nccl", "gloo"] = "auto"
-    """Where the ladder of NCCL, NCCL over plain sockets and gloo starts. auto is NCCL if every
-    rank has it."""
-    no_fallback: bool = False
-    """Stop when the backend fails, instead of stepping down the ladder."""
+    """Ranks to start on this node of several. By default, one for each GPU."""
     socket_ifname: Annotated[Text | None, PER_NODE] = None
     """The network interface, in NCCL's syntax (eth0, =eth0, ^lo,docker). By default
     NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME, or else the one that routes to the peer."""
     rendezvous_timeout: Annotated[PositiveFloat, PER_NODE] = 900
     """Seconds to wait for all ranks, at the start and after one is lost."""
+
+
+@section
+class ClusterConfig(NodeConfig):
+    """Cluster."""
+
+    distributed_init_method: Annotated[
+        Annotated[str, AfterValidator(_init_method)] | None, PER_NODE
+    ] = None
+    """tcp://HOST:PORT, where rank 0 listens for the others. Without it, torchrun's variables are
+    used if they are set, or else all ranks start here."""
+    distributed_world_size: PositiveInt | None = None
+    """Ranks in all. By default, one for each visible GPU. On one machine, those that find no GPU
+    of their own become micro-batches, so that the batch size holds."""
+    distributed_rank: Annotated[NonNegativeInt | None, PER_NODE] = None
+    """The rank of this node's first process. Default: 0."""
+    distributed_port: Annotated[Annotated[int, Field(gt=0, lt=2**16)] | None, PER_NODE] = None
+    """Under Slurm, the port that the job's first node listens on."""
+    distributed_no_spawn: Annotated[bool, PER_NODE] = False
+    """The same as --nprocs-per-node 1."""
+    local_rank: Annotated[NonNegativeInt | None, Flag(aliases=("--local_rank",), per_node=True)] = (
+        None
+    )
+    """This process's number on its node, as torch.distributed.launch passes it."""
+    distributed_backend: Literal["auto", "nccl", "nccl-socket", "gloo"] = "auto"
+    """Where the ladder of NCCL, NCCL over plain sockets and gloo starts. auto is NCCL if every
+    rank has it."""
+    no_fallback: bool = False
+    """Stop when the backend fails, instead of stepping down the ladder."""
+    min_bandwidth: Annotated[
+        NonNegativeFloat | None, BeforeValidator(_megabits_per_second), PER_NODE
+    ] = None
+    """Stop if the start-up check measures less bus bandwidth than this: 800Mbit, 10Gbit, 1.5GB/s.
+    A bare number is in Mbit/s."""
     startup_timeout: Annotated[PositiveFloat, PER_NODE] = 60
     """Seconds for a backend to connect and pass the bandwidth check."""
     peer_timeout: PositiveFloat = 20
@@ -62,24 +107,3 @@ class ClusterConfig:
     """Seconds for any one collective, or for a worker to make progress."""
     max_restarts: NonNegativeInt = 3
     """Give up after this many restarts in a row that reach no new checkpoint."""
-
-    def __post_init__(self) -> None:
-        world_size, rank = self.distributed_world_size, self.distributed_rank
-        if self.distributed_init_method is None:
-            if rank:
-                raise ConfigError(
-                    f"--distributed-rank {rank} needs node0's address: "
-                    "add --distributed-init-method tcp://HOST:PORT."
-                )
-        elif world_size is None:
-            raise ConfigError("--distributed-init-method needs --distributed-world-size.")
-        elif (last := rank + (self.nprocs_per_node or 1) - 1) >= world_size:
-            raise ConfigError(
-                f"There is no rank {last} with --distributed-world-size {world_size}: "
-                f"ranks run from 0 to {world_size - 1}."
-            )
-
-    @property
-    def rendezvous(self) -> Address | None:
-        url = self.distributed_init_method
-        return _parse_tcp_url(url) if url else None

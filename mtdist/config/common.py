@@ -1,13 +1,13 @@
 """Sections and option types that several commands share."""
 
 import codecs
-from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, NonNegativeInt
+from pydantic import AfterValidator, BeforeValidator, NonNegativeInt
 
-from mtdist.config.options import PER_NODE, Flag, Text, section
+from mtdist.config.options import PER_NODE, Flag, Text, UserPath, section
 
+BPE_MARK = "@@ "
 Precision = Literal["bf16", "fp16", "fp32"]
 
 
@@ -25,6 +25,13 @@ def _language_code(code: str) -> str:
     return code
 
 
+def _subword_mark(value: object) -> object:
+    """In a config file, `true` stands for the bare flag."""
+    words = {"true": BPE_MARK, "yes": BPE_MARK, "false": None, "no": None, "none": None}
+    return words.get(str(value).lower(), value)
+
+
+SubwordMark = Annotated[Text | None, BeforeValidator(_subword_mark)]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
 Language = Annotated[Text, AfterValidator(_language_code)]
 
@@ -33,7 +40,7 @@ Language = Annotated[Text, AfterValidator(_language_code)]
 class DataBinConfig:
     """Data."""
 
-    data: Annotated[Path, Flag(positional=True, per_node=True)]
+    data: Annotated[UserPath, Flag(positional=True, per_node=True)]
     """The data-bin folder that preprocess wrote. Usually given as the first argument."""
     source_lang: Annotated[Language | None, Flag(aliases=("-s",), per_node=True)] = None
     """The language to translate from. By default it is read from the file names."""
@@ -44,13 +51,19 @@ class DataBinConfig:
 
 
 @section
-class DeviceConfig:
+class DeviceChoice:
     """Device."""
 
     cpu: Annotated[bool, PER_NODE] = False
     """Use the CPU even if there is a GPU."""
     device_id: Annotated[NonNegativeInt, PER_NODE] = 0
     """The GPU to use; with several ranks on a node, the first one's."""
+
+
+@section
+class DeviceConfig(DeviceChoice):
+    """Device."""
+
     precision: Annotated[Literal["auto", Precision], Flag(shorthands=("fp16", "bf16"))] = "auto"
     """The number format to compute in. auto trains in the best that every node has, and decodes
     in fp32."""

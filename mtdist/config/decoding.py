@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from mtdist.config.common import DataBinConfig, DeviceConfig, Encoding
-from mtdist.config.options import Flag, Text, section
+from mtdist.config.common import BPE_MARK, DataBinConfig, DeviceConfig, Encoding, SubwordMark
+from mtdist.config.options import Flag, Text, UserPath, section
 from mtdist.errors import ConfigError
 
 
@@ -16,7 +16,7 @@ class SearchConfig:
 
     beam: PositiveInt = 5
     """Hypotheses kept for each sentence."""
-    lenpen: float = 1.0
+    lenpen: Annotated[float, Field(ge=-20, le=20)] = 1.0
     """Scores are divided by the length to this power: above 1 favours longer output."""
     unkpen: float = 0.0
     """Subtracted from the log probability of <unk>."""
@@ -40,7 +40,7 @@ class DecodingConfig:
     """The most source tokens in a batch, padding included."""
     batch_size: Annotated[PositiveInt | None, Flag(aliases=("--max-sentences",))] = None
     """The most sentences in a batch."""
-    remove_bpe: Annotated[Text | None, Flag(aliases=("--post-process",), bare="@@ ")] = None
+    remove_bpe: Annotated[SubwordMark, Flag(aliases=("--post-process",), bare=BPE_MARK)] = None
     """Join subwords: 'sentencepiece', or the continuation mark ('@@ ' if bare). Not needed for
     text that mtdist split itself, except in generate's H lines."""
     search: SearchConfig
@@ -51,7 +51,7 @@ class DecodingConfig:
 class GenerateConfig:
     """Translate a split of a data-bin, print fairseq's S/T/H/D/P lines, and score them."""
 
-    path: Path
+    path: UserPath
     """The checkpoint."""
     gen_subset: Text = "test"
     """The split to translate."""
@@ -73,11 +73,11 @@ class GenerateConfig:
 class TranslateConfig:
     """Translate plain text with a checkpoint: one line out for each line in."""
 
-    path: Annotated[Path, Flag(positional=True)]
+    path: Annotated[UserPath, Flag(positional=True)]
     """The checkpoint. Usually given as the first argument."""
-    input: Annotated[Path, Flag(aliases=("-i",))] = Path("-")
+    input: Annotated[UserPath, Flag(aliases=("-i",))] = Path("-")
     """The text to translate; - is standard input."""
-    output: Annotated[Path, Flag(aliases=("-o",))] = Path("-")
+    output: Annotated[UserPath, Flag(aliases=("-o",))] = Path("-")
     """The file to write, in UTF-8; - is standard output."""
     encoding: Encoding = "utf-8"
     """The encoding of the input."""

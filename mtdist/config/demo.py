@@ -1,13 +1,12 @@
 """Options of `mtdist demo`."""
 
-from pathlib import Path
 
-from mtdist.config.options import section
+from mtdist.config.options import UserPath, section
 
 
 @section
 class DemoConfig:
     """Train a toy language pair on two ranks that meet over TCP, translate it and score it."""
 
-    work_dir: Path | None = None
+    work_dir: UserPath | None = None
     """Keep the text, the data-bin and the checkpoints here. By default they are deleted."""

@@ -9,7 +9,7 @@ from mtdist.config.options import Flag, Probability, section
 from mtdist.errors import ConfigError
 
 Width = Annotated[int, Field(ge=4)]
-Positions = Annotated[int, Field(ge=2)]
+Positions = Annotated[int, Field(ge=2, le=2**20)]
 
 
 @dataclass(frozen=True)

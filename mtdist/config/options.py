@@ -6,11 +6,14 @@ unique across a config's sections, because flags and YAML keys have one flat nam
 
 import dataclasses
 import difflib
+import os
+import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, TypeVar, dataclass_transform
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic.fields import FieldInfo
 
 from mtdist.errors import ConfigError
@@ -53,12 +56,16 @@ class Option:
 
 def _split_commas(value: object) -> object:
     if isinstance(value, str):
+        if re.fullmatch(r"0,\d+(e-?\d+)?", value):
+            raise ValueError("a comma separates values; write a decimal with a point")
         return [item.strip() for item in value.strip().strip("()[]").split(",")]
     return value if isinstance(value, list | tuple) else [value]
 
 
 CommaList = Annotated[tuple[T, ...], BeforeValidator(_split_commas), Field(min_length=1)]
 Text = Annotated[str, Field(min_length=1)]
+# No shell expands a `~` that stands in a config file.
+UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
 Probability = Annotated[float, Field(ge=0, lt=1)]
 PER_NODE = Flag(per_node=True)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from mtdist.config.common import Encoding, Language
-from mtdist.config.options import CommaList, Flag, Text, section
+from mtdist.config.options import CommaList, Flag, UserPath, section
 from mtdist.errors import ConfigError
 
 
@@ -17,7 +17,7 @@ class SubwordConfig:
     spm_vocab_size: PositiveInt | None = None
     """Train sentencepiece with this many pieces: one model with --joined-dictionary, or else one
     for each language."""
-    spm_model: Annotated[CommaList[Path], Field(max_length=2)] | None = None
+    spm_model: Annotated[CommaList[UserPath], Field(max_length=2)] | None = None
     """Apply this sentencepiece model, or these two: SOURCE,TARGET."""
     spm_model_type: Literal["unigram", "bpe"] = "unigram"
     """The kind of model to train."""
@@ -38,9 +38,9 @@ class DictionaryConfig:
 
     joined_dictionary: bool = False
     """Use one dictionary for both languages."""
-    srcdict: Path | None = None
+    srcdict: UserPath | None = None
     """Use this source dictionary instead of counting one."""
-    tgtdict: Path | None = None
+    tgtdict: UserPath | None = None
     """Use this target dictionary instead of counting one."""
     thresholdsrc: int = 0
     """Source symbols seen fewer times than this become <unk>."""
@@ -66,13 +66,13 @@ class PreprocessConfig:
     """The language to translate from, as it ends the file names."""
     target_lang: Annotated[Language, Flag(aliases=("-t",))]
     """The language to translate into, as it ends the file names."""
-    trainpref: Text | None = None
+    trainpref: UserPath | None = None
     """Training text: PREFIX.LANG for each language, plain or as .gz, .xz or .bz2."""
-    validpref: CommaList[Text] | None = None
+    validpref: CommaList[UserPath] | None = None
     """Validation text. A comma list gives the splits valid, valid1 and so on."""
-    testpref: CommaList[Text] | None = None
+    testpref: CommaList[UserPath] | None = None
     """Test text. A comma list gives the splits test, test1 and so on."""
-    destdir: Path = Path("data-bin")
+    destdir: UserPath = Path("data-bin")
     """The folder to write."""
     encoding: Encoding = "utf-8"
     """The encoding of the text."""

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from mtdist.config.cluster import ClusterConfig
-from mtdist.config.common import DataBinConfig, DeviceConfig
+from mtdist.config.common import BPE_MARK, DataBinConfig, DeviceConfig, SubwordMark
 from mtdist.config.decoding import SearchConfig
 from mtdist.config.model import ModelConfig
 from mtdist.config.options import (
@@ -23,6 +23,7 @@ from mtdist.config.options import (
     Flag,
     Probability,
     Text,
+    UserPath,
     build,
     canonical,
     section,
@@ -127,7 +128,7 @@ class ValidationConfig:
     """Also translate the validation splits and report sacreBLEU."""
     eval_bleu_args: Annotated[dict[str, Any], BeforeValidator(_parse_json)] | None = None
     """Beam search options for --eval-bleu, as JSON: '{"beam": 5, "max_len_a": 1.2}'."""
-    eval_bleu_remove_bpe: Annotated[Text | None, Flag(bare="@@ ")] = None
+    eval_bleu_remove_bpe: Annotated[SubwordMark, Flag(bare=BPE_MARK)] = None
     """Join subwords before scoring: 'sentencepiece', or the continuation mark ('@@ ' if bare).
     Not needed if the data-bin has its sentencepiece model."""
     eval_bleu_detok: Literal["space", "moses"] = "space"
@@ -160,11 +161,17 @@ class ValidationConfig:
 
 
 @section
-class CheckpointConfig:
+class SaveDirConfig:
     """Checkpoints."""
 
-    save_dir: Annotated[Path, PER_NODE] = Path("checkpoints")
+    save_dir: Annotated[UserPath, PER_NODE] = Path("checkpoints")
     """The run's folder on this node. If any node's holds a checkpoint, the run resumes."""
+
+
+@section
+class CheckpointConfig(SaveDirConfig):
+    """Checkpoints."""
+
     save_interval: PositiveInt = 1
     """Save after every this many epochs."""
     save_interval_updates: NonNegativeInt = 0

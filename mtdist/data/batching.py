@@ -19,6 +19,11 @@ class BatchLimits:
     multiple: int = 1
     """A batch that is cut short by a limit keeps a multiple of this many sentences."""
 
+    def allows(self, other: "BatchLimits") -> bool:
+        """Whether every batch within the other limits is also within these."""
+        pairs = ((self.max_tokens, other.max_tokens), (self.max_sentences, other.max_sentences))
+        return all((theirs or np.inf) <= (mine or np.inf) for mine, theirs in pairs)
+
 
 @dataclass(frozen=True)
 class EpochPlan:

@@ -54,7 +54,8 @@ class IndexedSentences:
 
     def __init__(self, prefix: Path, dictionary_size: int) -> None:
         self.prefix = prefix
-        index, tokens = _map(index_path(prefix)), _map(_tokens_path(prefix))
+        self.files = (index_path(prefix), _tokens_path(prefix))
+        index, tokens = map(_map, self.files)
         token_type, count = self._read_header(index)
         lengths_end = _HEADER.size + count * _LENGTH.itemsize
         if len(index) != lengths_end + count * _OFFSET.itemsize:

@@ -36,14 +36,14 @@ def preprocess(config: PreprocessConfig) -> None:
     logger.info("Wrote preprocessed data to %s", config.destdir)
 
 
-def _prefixes(config: PreprocessConfig) -> dict[str, str]:
+def _prefixes(config: PreprocessConfig) -> dict[str, Path]:
     prefixes = {"train": config.trainpref} if config.trainpref else {}
     for name, listed in (("valid", config.validpref), ("test", config.testpref)):
         prefixes |= {f"{name}{i or ''}": prefix for i, prefix in enumerate(listed or ())}
     return prefixes
 
 
-def _parallel_files(prefix: str, config: PreprocessConfig) -> list[Path]:
+def _parallel_files(prefix: Path, config: PreprocessConfig) -> list[Path]:
     """The source and target files of a split, read once so that any fault in them shows now."""
     files = [_find_text(f"{prefix}.{lang}") for lang in (config.source_lang, config.target_lang)]
     counts = [sum(1 for _ in read_lines(file, config.encoding)) for file in files]
@@ -115,14 +115,21 @@ def _write_vocabulary(vocabulary: Vocabulary, staging: Path, destdir: Path) -> N
     language, dictionary = vocabulary.language, vocabulary.dictionary
     existing = dictionary_path(destdir, language)
     if existing.exists() and Dictionary.load(existing) != dictionary:
-        raise DataError(
-            f"{existing} exists and would change, which would spoil the data made with it.\n"
-            "Choose another --destdir, or keep the dictionaries with --srcdict and --tgtdict."
-        )
+        raise _would_change(existing, "keep the dictionaries with --srcdict and --tgtdict")
     dictionary_path(staging, language).write_bytes(dictionary.as_text().encode())
     if vocabulary.subwords:
+        existing = subwords_path(destdir, language)
+        if existing.exists() and existing.read_bytes() != vocabulary.subwords.serialized:
+            raise _would_change(existing, f"keep it with --spm-model {existing}")
         subwords_path(staging, language).write_bytes(vocabulary.subwords.serialized)
     logger.info("[%s] Dictionary: %d types", language, len(dictionary))
+
+
+def _would_change(existing: Path, alternative: str) -> DataError:
+    return DataError(
+        f"{existing} exists and would change, which would spoil the data made with it.\n"
+        f"Choose another --destdir, or {alternative}."
+    )
 
 
 def _encode(

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +13,9 @@ from mtdist.config.options import flatten
 from mtdist.config.resolve import resolve
 from mtdist.decoding.searcher import Searcher
 from mtdist.files import atomic_file
+from mtdist.text.dictionary import UNK
 from mtdist.text.lines import STANDARD_STREAM, clean_sentence, in_chunks, read_lines
+from mtdist.text.vocabulary import Vocabulary
 
 _BUFFER_LINES = 2000
 
@@ -32,12 +35,19 @@ class Translator:
         if isinstance(sentences, str):
             raise TypeError("translate takes a list of sentences, not one string")
         source, target = self._searcher.vocabularies
-        encoded = source.encode([clean_sentence(sentence) for sentence in sentences])
+        encoded = [_most_familiar_ids(clean_sentence(sentence), source) for sentence in sentences]
         with_text = [index for index, ids in enumerate(encoded) if len(ids) > 1]
         translations = [""] * len(encoded)
         for index, (best, *_) in self._searcher.search([encoded[i] for i in with_text]):
             translations[with_text[index]] = target.as_text(best.tokens, self._config.remove_bpe)
         return translations
+
+
+def _most_familiar_ids(sentence: str, vocabulary: Vocabulary) -> list[int]:
+    """Pasted text often has odd spaces or loose accents. Fold them, unless the model knows them."""
+    folded = " ".join(unicodedata.normalize("NFC", sentence).split())
+    spellings = vocabulary.encode(list(dict.fromkeys([sentence, folded])))
+    return min(spellings, key=lambda ids: (ids.count(UNK), len(ids)))
 
 
 def translate_file(config: TranslateConfig) -> None:

@@ -1,7 +1,7 @@
 """The mapping between symbols and ids, in fairseq's `dict.txt` format."""
 
+import itertools
 from collections.abc import Iterable, Mapping
-from itertools import zip_longest
 from pathlib import Path
 
 from mtdist.errors import DataError
@@ -38,13 +38,16 @@ class Dictionary:
         if max_size > 0:
             del entries[max(0, max_size - len(SPECIAL_SYMBOLS)) :]
         missing = -(len(SPECIAL_SYMBOLS) + len(entries)) % padding_factor
-        fillers = (f"madeupword{index:04d}" for index in range(10_000))
+        fillers = (f"madeupword{index:04d}" for index in itertools.count())
         unused = (filler for filler in fillers if filler not in counts)
         return cls(entries + [(next(unused), 0) for _ in range(missing)])
 
     @classmethod
     def load(cls, path: Path) -> "Dictionary":
-        return cls.parse(read_lines(path), str(path))
+        dictionary = cls.parse(read_lines(path), str(path))
+        if len(dictionary) == len(SPECIAL_SYMBOLS):
+            raise DataError(f"{path} is empty, so every word would be unknown.")
+        return dictionary
 
     @classmethod
     def parse(cls, lines: Iterable[str], origin: str) -> "Dictionary":
@@ -84,7 +87,7 @@ class Dictionary:
         return [unknown if i == UNK else self.symbols[i] for i in ids if i not in (BOS, EOS)]
 
     def first_difference(self, other: "Dictionary") -> str | None:
-        for index, (mine, theirs) in enumerate(zip_longest(self.symbols, other.symbols)):
+        for index, (mine, theirs) in enumerate(itertools.zip_longest(self.symbols, other.symbols)):
             if mine != theirs:
                 mine, theirs = ("missing" if s is None else repr(s) for s in (mine, theirs))
                 return f"id {index} is {mine} in the first and {theirs} in the second"

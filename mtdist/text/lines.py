@@ -51,13 +51,18 @@ def clean_sentence(line: str) -> str:
     return _SEPARATORS.sub(" ", line.lstrip("\ufeff")).replace("\n", " ").strip()
 
 
-def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
-    """Stream a file's lines without their ends. Compression and UTF-16 are told by content."""
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Stream a file's lines without their ends. Compression and UTF-16 are told by content.
+
+    `encoding` is --encoding's value, or None for a file that is always UTF-8.
+    """
     number = 0
     try:
         with ExitStack() as stack:
             file = sys.stdin.buffer if path == STANDARD_STREAM else path.open("rb")
-            text = stack.enter_context(_as_text(stack.enter_context(file), path, encoding))
+            text = stack.enter_context(
+                _as_text(stack.enter_context(file), path, encoding or "utf-8")
+            )
             while line := text.readline(MAX_LINE_CHARACTERS + 2):
                 number += 1
                 line = line.rstrip("\r\n")
@@ -101,8 +106,6 @@ def _as_text(file: Any, path: Path, encoding: str) -> io.TextIOWrapper:
     return io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline=newline)
 
 
-def _wrong_encoding(where: str, encoding: str) -> DataError:
-    return DataError(
-        f"{where}: not valid {encoding}. "
-        "Convert the file to UTF-8, or name its encoding with --encoding (cp1252, for example)."
-    )
+def _wrong_encoding(where: str, encoding: str | None) -> DataError:
+    flag = ", or name its encoding with --encoding (cp1252, for example)" if encoding else ""
+    return DataError(f"{where}: not valid {encoding or 'utf-8'}. Convert the file to UTF-8{flag}.")

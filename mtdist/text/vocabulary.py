@@ -52,6 +52,12 @@ class VocabularyPair(NamedTuple):
                     f"{checkpoint} and the data have different [{mine.language}] dictionaries: "
                     f"{difference}.\nPreprocess with the model's own --srcdict and --tgtdict."
                 )
+            models = [v.subwords.serialized for v in (mine, theirs) if v.subwords]
+            if len(set(models)) > 1:
+                raise DataError(
+                    f"{checkpoint} and the data have different [{mine.language}] sentencepiece "
+                    "models.\nPreprocess with the model's own --spm-model."
+                )
 
 
 def split(

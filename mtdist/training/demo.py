@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from mtdist.cluster.rendezvous import LOOPBACK, open_listener
+from mtdist.cluster.interfaces import LOOPBACK, open_listener
 from mtdist.data.toy_language import SOURCE_LANGUAGE, TARGET_LANGUAGE, write_toy_corpus
 from mtdist.decoding.scoring import BleuScorer
 from mtdist.errors import error_for

@@ -33,8 +33,8 @@ def claim_folder(path: Path, group: Group) -> SaveFolder:
     return folder
 
 
-def synchronize(folder: SaveFolder, group: Group, heartbeat: Callable[[], None]) -> Path | None:
-    """Give every folder the newest checkpoints that any has. Returns the one to resume from."""
+def synchronize(folder: SaveFolder, group: Group, heartbeat: Callable[[], None]) -> bool:
+    """Give every folder the newest checkpoints that any has. Says if there is one to resume."""
     held, damage = _survey(folder, LAST, group)
     if not held:
         if damage:
@@ -42,7 +42,12 @@ def synchronize(folder: SaveFolder, group: Group, heartbeat: Callable[[], None])
                 f"{damage[0]}\nNo node has an intact one. Copy an older checkpoint over it, or "
                 "choose another --save-dir to start again."
             )
-        return None
+        if others := folder.checkpoints():
+            raise DataError(
+                f"A new run would overwrite {others[0]}, and there is no {LAST} to resume from.\n"
+                f"Copy it to {folder.file(LAST).name} to go on from it, or choose another --save-dir."
+            )
+        return False
     held_best, _ = _survey(folder, BEST, group)
     runs = {summary.run_id: rank for rank, summary in [*held_best.items(), *held.items()]}
     if len(runs) > 1:
@@ -51,11 +56,11 @@ def synchronize(folder: SaveFolder, group: Group, heartbeat: Callable[[], None])
             f"The save folders hold checkpoints of different runs: {found}. None was changed.\n"
             "Move away the run that should not go on, or choose another --save-dir."
         )
-    for stem, summaries in ((BEST, held_best), (LAST, held)):
+    for stem, summaries in ((LAST, held), (BEST, held_best)):
         if summaries:
             _spread_newest(folder, stem, summaries, group, heartbeat)
     group.barrier()  # ranks that share a folder wait for its writer
-    return folder.file(LAST)
+    return True
 
 
 def _survey(folder: SaveFolder, stem: str, group: Group) -> tuple[dict[int, Summary], list[str]]:

@@ -2,12 +2,13 @@
 
 import logging
 import zlib
+from pathlib import Path
 
 import numpy as np
 
 from mtdist.config.train import TrainConfig
 from mtdist.data.batching import BatchLimits, EpochPlan, batch_pairs
-from mtdist.data.data_bin import DataBin, ParallelCorpus
+from mtdist.data.data_bin import DataBin, ParallelCorpus, dictionary_path, subwords_path
 from mtdist.data.indexed import Indices
 from mtdist.errors import ConfigError, DataError
 
@@ -59,6 +60,13 @@ class TrainingData:
             if subwords:
                 facts[f"{side} sentencepiece"] = f"checksum {zlib.crc32(subwords.serialized):08x}"
         return facts | {f"{c.name} split": c.fingerprint for c in (self.train, *self.valid)}
+
+    def files(self) -> tuple[Path, ...]:
+        """Those of the data-bin that this run reads."""
+        folder, corpora = self._data_bin.folder, (self.train, *self.valid)
+        files = [dictionary_path(folder, v.language) for v in self.vocabularies]
+        files += [subwords_path(folder, v.language) for v in self.vocabularies if v.subwords]
+        return (*files, *(f for c in corpora for side in (c.source, c.target) for f in side.files))
 
     def log_summary(self) -> None:
         for vocabulary in self.vocabularies:

@@ -2,16 +2,13 @@
 
 import sys
 
-from mtdist.cluster.interfaces import choose_interface
+from mtdist.cluster.job import Invitation, Job
 from mtdist.cluster.launcher import launch
 from mtdist.cluster.placement import count_gpus, place_ranks
-from mtdist.cluster.rendezvous import LOOPBACK
-from mtdist.cluster.supervisor import Job
-from mtdist.config.options import build, flag_name, flatten, shared_options
+from mtdist.config.options import flatten
 from mtdist.config.train import TrainConfig
 from mtdist.logs import log_to
 from mtdist.training.inputs import TrainingData
-from mtdist.version import __version__
 
 _WORKER_ENVIRONMENT = {
     # Keep freed memory: glibc would hand each large tensor back, and fault it in again next time.
@@ -20,8 +17,6 @@ _WORKER_ENVIRONMENT = {
     # Batches differ in shape, so oneDNN's 1024 cached CPU kernels cost 500 MB and gain nothing.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
     "LRU_CACHE_CAPACITY": "64",
-    # Or the store warns about every peer that has no reverse DNS entry.
-    "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
 
 
@@ -31,15 +26,21 @@ def train(config: TrainConfig) -> None:
     Raises an `MtdistError` if the run fails, or an `InterruptError` if a signal stops it.
     """
     log_to(sys.stdout)
+    placement = place_ranks(config.cluster, count_gpus(config.device))
     data = TrainingData(config)
-    gpus = 0 if config.device.cpu else count_gpus()
-    placement = place_ranks(config.cluster, gpus and max(1, gpus - config.device.device_id))
-    if placement.world_size > 1:
-        choose_interface(config.cluster.socket_ifname, LOOPBACK)  # a wrong name fails here and now
-
-    options = flatten(config) | {"distributed_world_size": placement.nominal_world_size}
-    config = build(TrainConfig, options)
-    settings = {flag_name(name): str(value) for name, value in shared_options(config).items()}
-    identity = {"mtdist version": __version__, **data.fingerprints(), **settings}
-    job = Job("mtdist.training.worker", options, identity, _WORKER_ENVIRONMENT, config.cluster)
-    launch(job, placement)
+    resolved = {
+        "source_lang": data.vocabularies.source.language,
+        "target_lang": data.vocabularies.target.language,
+        "distributed_world_size": placement.nominal_world_size,
+    }
+    launch(
+        Job(
+            "mtdist.training.worker",
+            config,
+            config.cluster,
+            placement,
+            facts=data.fingerprints(),
+            environment=_WORKER_ENVIRONMENT,
+            invitation=Invitation(flatten(config) | resolved, data.files()),
+        )
+    )

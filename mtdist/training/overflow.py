@@ -48,8 +48,17 @@ class OverflowPolicy:
             logger.warning("the gradient is not finite: skipping the batch")
             is_hopeless = progress.skips_in_a_row >= _MAX_SKIPS_IN_A_ROW
         if is_hopeless:
-            raise ConfigError(
-                f"Training has diverged after update {progress.num_updates}: the gradient stays "
-                "infinite or NaN. No checkpoint was saved from it.\n"
-                "Lower --lr, raise --warmup-updates or set --clip-norm."
-            )
+            raise diverged(progress)
+
+    @property
+    def weights_are_suspect(self) -> bool:
+        """One overflow may be the batch's fault; a second in a row points at the weights."""
+        return self._progress.skips_in_a_row > 1
+
+
+def diverged(progress: Progress) -> ConfigError:
+    return ConfigError(
+        f"Training has diverged after update {progress.num_updates}: its numbers stay infinite or "
+        "NaN.\nLower --lr, raise --warmup-updates or set --clip-norm, and resume from the last "
+        "checkpoint or an earlier one."
+    )

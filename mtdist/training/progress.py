@@ -31,6 +31,8 @@ class BestScore:
     measure: str
     """The metric and the data. Scores of another measure cannot be compared with this one."""
     value: float
+    validations: int = 1
+    """How many scores it is the best of."""
 
 
 @dataclass
@@ -50,6 +52,17 @@ class Progress:
     def begin_next_epoch(self, plan: EpochPlan) -> None:
         self.plan, self.epoch, self.next_micro_batch = plan, self.epoch + 1, 0
         self.epoch_totals = Totals()
+
+    def note_score(self, score: float, measure: str, higher_is_better: bool) -> bool:
+        """Whether this validation score is the best so far."""
+        measure = f"{'highest' if higher_is_better else 'lowest'} {measure}"
+        if self.best is None or self.best.measure != measure:
+            self.best = BestScore(measure, score)
+            return True
+        self.best.validations += 1
+        if is_best := score > self.best.value if higher_is_better else score < self.best.value:
+            self.best.value = score
+        return is_best
 
     def as_values(self) -> Values:
         return dict(TypeAdapter(Progress).dump_python(self))

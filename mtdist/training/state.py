@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from mtdist.checkpoint.file import Checkpoint, TrainingState, read_checkpoint
+from mtdist.checkpoint.file import Checkpoint, TrainingState, read_checkpoint, read_progress
+from mtdist.checkpoint.folder import BEST, LAST, SaveFolder
 from mtdist.cluster.group import Group
 from mtdist.config.options import flag_name, flatten, shared_options
 from mtdist.config.train import TrainConfig
@@ -40,10 +41,13 @@ class RunState:
         group.broadcast(self.parameters.master, source=0)
         self.parameters.publish()
 
-    def restore(self, path: Path) -> None:
+    def restore(self, folder: SaveFolder) -> None:
+        path = folder.file(LAST)
         checkpoint = read_checkpoint(path, for_training=True)
         assert checkpoint.training
         checkpoint.vocabularies.require_same_ids(self._data.vocabularies, path)
+        if any(vocabulary.subwords for vocabulary in checkpoint.vocabularies):
+            self._data.vocabularies = checkpoint.vocabularies  # the data-bin may lack that model
         self._compare_options(checkpoint.training, path)
         self.parameters.fill(self.parameters.master, checkpoint.weights)
         self.parameters.publish()
@@ -56,12 +60,23 @@ class RunState:
             progress.epoch,
             progress.num_updates,
         )
+        if folder.file(BEST).exists():  # it may be newer than the last one that is intact
+            at_best = Progress.from_values(read_progress(folder.file(BEST)))
+            if at_best.num_updates > progress.num_updates:
+                progress.best = at_best.best
+        self._reconcile_plans()
+
+    def _reconcile_plans(self) -> None:
+        progress, plan = self.progress, self._data.plan
         if not progress.next_micro_batch:
-            progress.plan = self._data.plan
-        elif progress.plan.corpus_fingerprint != self._data.plan.corpus_fingerprint:
+            progress.plan = plan
+        elif progress.plan.corpus_fingerprint != plan.corpus_fingerprint:
             logger.warning("the training data has changed, so a new epoch begins")
-            progress.begin_next_epoch(self._data.plan)
-        elif progress.plan != self._data.plan:
+            progress.begin_next_epoch(plan)
+        elif not plan.limits.allows(progress.plan.limits):
+            logger.warning("this epoch's batches exceed the new limits, so a new epoch begins")
+            progress.begin_next_epoch(plan)
+        elif progress.plan != plan:
             logger.warning("this epoch goes on with the batches that it began with")
 
     def as_checkpoint(self) -> Checkpoint:

@@ -75,6 +75,18 @@ class TrainingStep:
         totals.seconds = time.perf_counter() - started
         return StepResult(totals, max(signals))
 
+    def rehearse(self, micro_batch: Indices) -> float:
+        """The seconds that this rank takes over a micro-batch. Changes nothing."""
+        seconds = []
+        for _ in range(2):  # the first pass also prepares the kernels
+            started = time.perf_counter()
+            batch = pack_pairs(*self.corpus.take(micro_batch), self.model.device)
+            self.gradients.add(self.model(batch).smoothed, is_last=False)
+            self.gradients.total[0].item()  # waits for the device
+            seconds.append(time.perf_counter() - started)
+            self.supervisor.heartbeat()
+        return min(seconds)
+
 
 def _seed_dropout(device: torch.device, seed: int, update: int, micro_batch: int) -> None:
     mixed = np.random.SeedSequence([seed, update, micro_batch]).generate_state(1, np.uint64)

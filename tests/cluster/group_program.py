@@ -1,16 +1,18 @@
 """One rank of test_group.py: uses a real gloo group, and prints what came of it."""
 
+import itertools
 import json
 import sys
-from dataclasses import asdict
 from datetime import timedelta
+from typing import get_args
 
 import torch
 import torch.distributed as dist
 
 from mtdist import ClusterError
-from mtdist.cluster.bandwidth import measure_all_reduce
+from mtdist.cluster.bandwidth import Case, Repeats, measure
 from mtdist.cluster.group import TorchGroup
+from mtdist.config.diagnostics import Collective, DataType, Reduction
 
 rank, cpu = int(sys.argv[1]), torch.device("cpu")
 store = dist.FileStore("store", 3)
@@ -28,7 +30,20 @@ results = {
     "small": gather({"sample_size": 10 * rank, "loss": [0.1, float("inf"), None][rank]}),
     "uneven": gather(["tiny", "ü" * 2**20, ""][rank]),
     "around the slot": [gather("x" * (size + rank))["values"] for size in range(1000, 1012)],
-    "measurement": asdict(measure_all_reduce(group, cpu, 4096, iterations=2)),
+    "wrong": {},
+}
+once = Repeats(warm_up=0, timed=1, checked=1)
+for name, datatype, op in itertools.product(*map(get_args, (Collective, DataType, Reduction))):
+    case = Case(name, 1000, 3, datatype, op, root=1)
+    if op == "sum" or (case.reduces and (op != "avg" or case.dtype.is_floating_point)):
+        for in_place in (False, True):
+            wrong = measure(case, once, group, cpu, in_place=in_place).wrong
+            results["wrong"][f"{case} {in_place}"] = wrong
+
+group.all_gather = group.reduce_scatter = group.broadcast = lambda *_: None
+group.start_all_reduce = lambda *_: lambda: None
+results["wrong when idle"] = {
+    name: measure(Case(name, 1000, 3), once, group, cpu).wrong for name in get_args(Collective)
 }
 group._gathers += rank == 2
 try:

@@ -1,14 +1,16 @@
-"""The cluster's rules that need no process: interface names, placement and blame."""
+"""The cluster's rules that need no process: interface names, NCCL's errors and blame."""
+
+import os
 
 import pytest
 
 from mtdist import ClusterError, ConfigError
+from mtdist.cluster import nccl
 from mtdist.cluster.interfaces import choose_interface, matching_names
-from mtdist.cluster.ladder import Ladder, nccl_failure_in
+from mtdist.cluster.ladder import Ladder
 from mtdist.cluster.messages import Ended, Exit, Ready, Restart
-from mtdist.cluster.placement import Placement, place_ranks
 from mtdist.config.cluster import ClusterConfig
-from tests.support.faults.fake_nccl import SYSTEM_ERROR, WATCHDOG_ABORT
+from tests.support.faults.fake_nccl import SYSTEM_ERROR, WATCHDOG_ABORT, nccl_error
 
 
 @pytest.mark.parametrize(
@@ -27,28 +29,40 @@ def test_interface_patterns(pattern, expected):
 
 
 def test_a_name_that_matches_nothing_lists_the_interfaces():
-    with pytest.raises(ConfigError, match=r"nosuch0 matches nothing.*lo \(127.0.0.1"):
+    with pytest.raises(ConfigError, match=r"(?s)nosuch0 matches nothing.*lo \(127.0.0.1"):
         choose_interface("nosuch0", "127.0.0.1")
 
 
-REMOTE = {"distributed_init_method": "tcp://node0:1", "distributed_world_size": 8}
-
-
 @pytest.mark.parametrize(
-    ("options", "gpus", "expected"),
+    ("code", "warning", "sense"),
     [
-        ({}, 0, Placement(1, range(1), 1)),
-        ({}, 4, Placement(4, range(4), 4)),
-        ({"distributed_world_size": 3}, 0, Placement(3, range(3), 3)),
-        ({"distributed_world_size": 8}, 1, Placement(1, range(1), 8)),
-        (REMOTE | {"distributed_rank": 4}, 4, Placement(8, range(4, 8), 8)),
-        (REMOTE | {"distributed_rank": 7}, 4, Placement(8, range(7, 8), 8)),
-        (REMOTE | {"nprocs_per_node": 1}, 4, Placement(8, range(1), 8)),
-        (REMOTE, 0, Placement(8, range(1), 8)),
+        ("unhandled system error", "Call to ibv_reg_mr failed", "The memlock limit here is"),
+        ("unhandled system error", "NET/IB : Got completion with error 12", "InfiniBand or RoCE"),
+        ("invalid usage", "Duplicate GPU detected : rank 0 and rank 1", "two ranks are on one GPU"),
+        ("invalid usage", "Bootstrap : no socket interface found", "no network interface"),
+        ("internal error", "NET/Socket : no interface found", "no network interface"),
+        ("invalid usage", "Mismatched NCCL version detected : rank 1", "different NCCL versions"),
+        ("remote process exited or there was a network error", "", "a peer closed its connection"),
     ],
 )
-def test_placement(options, gpus, expected):
-    assert place_ranks(ClusterConfig(**options), gpus) == expected
+def test_nccls_warnings_are_put_in_plain_words(code, warning, sense):
+    quoted, plain = nccl.failure_in(nccl_error(code, warning)).split("In plain words")
+    assert code in quoted
+    assert warning in quoted
+    assert sense in plain
+
+
+def test_the_users_nccl_settings_hold_on_the_first_rung_only(monkeypatch):
+    own = {"NCCL_DEBUG": "INFO", "NCCL_IB_DISABLE": "0", "NCCL_COMM_ID": "elsewhere:1"}
+    monkeypatch.setattr(os, "environ", own | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"})
+    nccl.set_variables(["eth1", "eth2"], is_ipv6=False, plain_sockets=False)
+    assert own.items() <= os.environ.items()
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "=eth1,eth2"
+    assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "3"
+    nccl.set_variables(["eth1"], is_ipv6=True, plain_sockets=True)
+    wanted = {"NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket", "NCCL_SOCKET_FAMILY": "AF_INET6"}
+    assert wanted.items() <= os.environ.items()
+    assert "NCCL_COMM_ID" not in os.environ
 
 
 @pytest.mark.parametrize(
@@ -62,7 +76,7 @@ def test_placement(options, gpus, expected):
     ],
 )
 def test_nccl_is_recognised_by_its_own_words(text, expected):
-    found = nccl_failure_in(text)
+    found = nccl.failure_in(text)
     assert found is None if expected is None else found.startswith(expected)
 
 

@@ -1,5 +1,7 @@
 """The ladder, with real workers and a stand-in for NCCL that fails as NCCL does."""
 
+import re
+
 import pytest
 
 from tests.support.runs import assert_same_state, finish, inject, records
@@ -13,11 +15,11 @@ def backends(runs, node="node0"):
 
 def test_a_system_error_on_one_rank_ends_in_a_finished_run_over_gloo(runs, unbroken):
     # Late enough that there is a checkpoint to go on from, and in the gather of logging outputs.
-    failing = inject(nccl={"failure": "system error", "at": "allgather", "call": 33})
+    failing = inject(nccl={"failure": "system error", "at": "allgather", "call": 35})
     nodes = finish(runs.pair(env=(HEALTHY, failing)))
     for rank, node in enumerate(nodes):
         assert "NCCL failed on rank 1: NCCL error: unhandled system error" in node.stdout
-        assert "Connect to 192.0.2.7<40113> failed : No route to host" in node.stdout
+        assert "Connect to 203.0.113.7<40113> failed : No route to host" in node.stdout
         assert "All ranks fall back to gloo" in node.stdout
         assert backends(runs, f"node{rank}") == ["nccl", "nccl-socket", "gloo"]
         assert_same_state(runs.folder / f"node{rank}", unbroken)
@@ -31,10 +33,19 @@ def test_a_system_error_on_one_rank_ends_in_a_finished_run_over_gloo(runs, unbro
     [
         ({"failure": "system error", "at": "init"}, "unhandled system error"),
         ({"failure": "system error", "at": "allreduce", "call": 60}, "unhandled system error"),
+        ({"failure": "no shm", "at": "allreduce"}, "ran out of shared memory. /dev/shm here has"),
+        ({"failure": "abort", "at": "init"}, "Connection closed by remote peer"),
         ({"failure": "abort", "at": "allreduce"}, "Connection closed by remote peer"),
         ({"failure": "wrong values", "at": "allreduce"}, "wrong values in the bandwidth check"),
     ],
-    ids=["raises at init", "raises in backward", "aborts the process", "computes wrongly"],
+    ids=[
+        "raises at init",
+        "raises in backward",
+        "small shm",
+        "aborts at init",
+        "aborts later",
+        "computes wrongly",
+    ],
 )
 def test_plain_sockets_are_tried_before_gloo(runs, unbroken, fault, explanation):
     nodes = finish(runs.pair(env=(inject(nccl=fault | {"works_over_sockets": True}), HEALTHY)))
@@ -44,7 +55,27 @@ def test_plain_sockets_are_tried_before_gloo(runs, unbroken, fault, explanation)
     assert_same_state(runs.folder / "node1", unbroken)
 
 
-def test_a_hang_at_start_up_is_ended_by_the_supervisor(runs):
+@pytest.mark.parametrize(("failure", "at"), [("hang", "init"), ("abort", "allreduce")])
+def test_a_failure_on_all_ranks_takes_them_down_the_whole_ladder(runs, failure, at):
+    fault = inject(nccl={"failure": failure, "at": at})
+    nodes = finish(runs.pair("--max-update", 1, "--startup-timeout", 8, env=(fault, fault)))
+    for node in nodes:
+        assert re.findall(r"backend: (.*?) \(", node.stdout) == [
+            "NCCL",
+            "NCCL over plain sockets",
+            "gloo",
+        ]
+    assert backends(runs) == ["gloo"]
+
+
+def test_an_error_that_is_not_the_links_stops_the_run(runs):
+    fault = inject(nccl={"failure": "invalid argument", "at": "allreduce", "call": 60})
+    for node in finish(runs.pair(env=(HEALTHY, fault)), 1):
+        assert "rank 1: NCCL error: invalid argument" in node.stderr
+        assert "fall back" not in node.stdout
+
+
+def test_a_hang_on_one_rank_is_ended_by_its_supervisor(runs):
     hanging = inject(nccl={"failure": "hang", "at": "allreduce"})
     nodes = [
         runs.node(0, "--no-fallback", env=HEALTHY),

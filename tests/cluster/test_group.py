@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mtdist.cluster.bandwidth import Measurement, format_table
+from mtdist.cluster.bandwidth import Case, Measurement, table_row
 from mtdist.cluster.group import Group
 from tests.support.processes import Processes
 
@@ -36,10 +36,14 @@ def test_ranks_that_are_out_of_step_are_told(results):
     assert "out of step" in results["out of step"]
 
 
-def test_all_reduce_is_measured_and_checked(results):
-    measurement = Measurement(**results["measurement"])
-    assert (measurement.size_bytes, measurement.wrong, measurement.world_size) == (4096, 0, 3)
-    assert measurement.seconds > 0
+def test_every_collective_type_and_reduction_checks_out(results):
+    assert len(results["wrong"]) == 2 * (2 * (8 * 5 - 4) + 2 * 8)
+    assert {name: wrong for name, wrong in results["wrong"].items() if wrong} == {}
+
+
+def test_the_check_notices_a_collective_that_does_nothing(results):
+    assert all(results["wrong when idle"].values())
+    assert len(results["wrong when idle"]) == 4
 
 
 def test_one_process_accepts_just_what_several_do():
@@ -48,7 +52,17 @@ def test_one_process_accepts_just_what_several_do():
         Group().all_gather_list(object())
 
 
-@pytest.mark.parametrize(("ranks", "busbw"), [(2, "0.1000"), (4, "0.1500")])
-def test_the_table_follows_nccl_tests(ranks, busbw):
-    row = format_table([Measurement(2_000_000, 0.02, 3, ranks)])[-1]
-    assert row.split() == ["2000000", "500000", "float", "sum", "20000.0", "0.1000", busbw, "3"]
+@pytest.mark.parametrize(
+    ("collective", "ranks", "row"),
+    [
+        ("all_reduce", 2, "2000040 500010 float sum -1 20000.0 0.1000 0.1000 3"),
+        ("all_reduce", 4, "2000040 500010 float sum -1 20000.0 0.1000 0.1500 3"),
+        ("all_gather", 2, "2000032 250004 float none -1 20000.0 0.1000 0.0500 3"),
+        ("reduce_scatter", 4, "2000000 125000 float sum -1 20000.0 0.1000 0.0750 3"),
+        ("broadcast", 4, "2000040 500010 float none 0 20000.0 0.1000 0.1000 3"),
+    ],
+)
+def test_the_table_follows_nccl_tests(collective, ranks, row):
+    assert (
+        table_row(Measurement(Case(collective, 2_000_040, ranks), 0.02, 3)).split() == row.split()
+    )

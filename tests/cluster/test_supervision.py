@@ -1,14 +1,17 @@
 """Ranks meeting, failing to meet, and losing each other."""
 
+import os
 import re
 import shutil
 import socket
+import sys
 
 import psutil
 import pytest
 
+import mtdist
 from tests.support.processes import is_running, wait_until
-from tests.support.runs import assert_same_state, finish, inject, records
+from tests.support.runs import RECIPE, assert_same_state, finish, inject, records
 
 ONE_UPDATE = ("--max-update", 1, "--disable-validation")
 
@@ -19,8 +22,12 @@ def test_either_node_may_start_first(runs, first):
     early.wait_for(f"waiting for rank {1 - first} at 127.0.0.1:{runs.port}.*node{1 - first}")
     for node in finish([early, runs.node(1 - first, *ONE_UPDATE)]):
         assert "network interface: lo (127.0.0.1 routes to 127.0.0.1)" in node.stdout
-        assert re.search(r"# +size +count +type +redop +time +algbw +busbw +#wrong", node.stdout)
-        assert re.search(r" 131072 +32768 +float +sum +[\d.]+ +[\d.]+ +[\d.]+ +0\n", node.stdout)
+        assert re.search(
+            r"# +size +count +type +redop +root +time +algbw +busbw +#wrong", node.stdout
+        )
+        assert re.search(
+            r" 131072 +32768 +float +sum +-1 +[\d.]+ +[\d.]+ +[\d.]+ +0\n", node.stdout
+        )
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -76,6 +83,53 @@ def test_nodes_that_differ_stop_and_show_how(runs):
         assert "--seed: 1 on rank 0, 2 on rank 1" in node.stderr
         assert "source dictionary: 128 types, checksum" in node.stderr
         assert "--log-interval" not in node.stderr
+
+
+def test_world_sizes_that_differ_stop_both(runs):
+    nodes = finish([runs.node(0), runs.node(1, "--distributed-world-size", 3)], 4)
+    assert all("--distributed-world-size: 2 on rank 0, 3 on rank 1" in n.stderr for n in nodes)
+
+
+def test_another_version_of_mtdist_stops_both(runs):
+    program = "import mtdist.version as v; v.__version__ = '9.0'; import mtdist.__main__"
+    command = (sys.executable, "-c", program, "train", runs.data, "--config", RECIPE)
+    nodes = finish([runs.node(0), runs.processes.start(*command, *runs.rendezvous(1))], 4)
+    assert all(f"version: {mtdist.__version__} on rank 0, 9.0 on rank 1" in n.stderr for n in nodes)
+
+
+def test_another_torch_and_obsolete_variables_get_a_note(runs):
+    env = inject(torch_version="2.0.0") | {"NCCL_IB_CUDA_SUPPORT": "0", "NCCL_NET_GDR_LEVEL": "3"}
+    nodes = finish(runs.pair(*ONE_UPDATE, env=(None, env)))
+    assert all(re.search("WARNING.*torch differs: .* 2.0.0 on rank 1", n.stdout) for n in nodes)
+    assert "NCCL_IB_CUDA_SUPPORT was removed" in nodes[1].stdout
+    assert "NCCL_NET_GDR_LEVEL now takes a name" in nodes[1].stdout
+
+
+def test_another_jobs_rank_is_turned_away_from_a_running_job(runs):
+    nodes = runs.pair("--max-update", 0, "--peer-timeout", 5)
+    nodes[0].wait_for("train_inner")
+    assert "differs from rank 0" in runs.node(1, "--seed", 2, save_dir="other").finish(4).stderr
+    twin = runs.node(1, "--max-update", 0, "--peer-timeout", 5, save_dir="other")
+    assert "claimed twice" in twin.finish(4).stderr
+    nodes[0].popen.terminate()
+    finish(nodes, 143)
+    assert len(records(runs.folder / "node0", "start")) == 1
+
+
+def test_a_gpu_that_torch_cannot_use_stops_all_and_names_its_node(runs):
+    (runs.folder / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Tesla K80 (UUID: GPU-0)'\n")
+    (runs.folder / "nvidia-smi").chmod(0o755)
+    # An index that no machine has hides real GPUs from torch, as a driver that is too old does.
+    broken = {"PATH": f"{runs.folder}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "99"}
+    for node in finish([runs.node(0), runs.node(1, "--cpu=false", env=broken)], 4):
+        assert f"rank 1: {socket.gethostname()} has a GPU that torch" in node.stderr
+        assert "Tesla K80" in node.stderr
+        assert "NCCL" not in node.output
+
+
+def test_a_link_below_min_bandwidth_stops_all(runs):
+    nodes = finish([runs.node(0), runs.node(1, "--min-bandwidth", "9000GB/s")], 4)
+    assert all("less than --min-bandwidth" in node.stderr for node in nodes)
 
 
 def test_two_nodes_that_claim_one_rank_stop(runs):

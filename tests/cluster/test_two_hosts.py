@@ -1,10 +1,14 @@
-"""`scripts/train_multinode.sh` on two hosts with a cable between them."""
+"""`scripts/train_multinode.sh` on two hosts, over good networks and bad ones."""
+
+import re
 
 import pytest
 
-from tests.support.hosts import ADDRESSES, CABLES, TwoHosts
+from tests.support.hosts import ADDRESSES, CABLES, MIDDLE, TwoHosts, require_namespaces
 from tests.support.processes import ROOT
 from tests.support.runs import RECIPE, assert_same_state, finish, inject, records
+
+ONE_UPDATE = ("--max-update", 1, "--disable-validation")
 
 
 @pytest.fixture
@@ -14,9 +18,9 @@ def hosts(processes):
 
 @pytest.fixture
 def start_node(hosts, processes, toy_bin):
-    def start(rank, *flags, env=None):
+    def start(rank, *flags, node0=ADDRESSES[0], env=None):
         settings = {
-            "MTDIST_NODE0_ADDRESS": ADDRESSES[0],
+            "MTDIST_NODE0_ADDRESS": node0,
             "MTDIST_DATA": str(toy_bin),
             "MTDIST_RECIPE": str(RECIPE),
         }
@@ -25,6 +29,11 @@ def start_node(hosts, processes, toy_bin):
         return processes.start(*hosts.on(rank), *script, *flags, env=settings | (env or {}))
 
     return start
+
+
+@pytest.fixture
+def start_both(start_node):
+    return lambda *flags, **options: [start_node(rank, *flags, **options) for rank in (0, 1)]
 
 
 def test_each_host_finds_the_interface_that_routes_to_the_other(start_node, unbroken, tmp_path):
@@ -38,36 +47,123 @@ def test_each_host_finds_the_interface_that_routes_to_the_other(start_node, unbr
 
 def test_an_interface_that_the_user_names_is_used(start_node):
     nodes = [
-        start_node(0, "--max-update", 1, "--socket-ifname", "cable"),
-        start_node(1, "--max-update", 1, env={"NCCL_SOCKET_IFNAME": "^lo"}),
+        start_node(0, *ONE_UPDATE, "--socket-ifname", "nosuch,cable"),
+        start_node(1, *ONE_UPDATE, env={"NCCL_SOCKET_IFNAME": "^lo,docker"}),
     ]
     finish(nodes)
-    assert "interface: cable0 (named by --socket-ifname cable)" in nodes[0].stdout
-    assert "interface: cable10 (named by NCCL_SOCKET_IFNAME=^lo)" in nodes[1].stdout
+    assert "interface: cable0 (named by --socket-ifname nosuch,cable)" in nodes[0].stdout
+    assert "interface: cable10 (named by NCCL_SOCKET_IFNAME=^lo,docker)" in nodes[1].stdout
 
 
-def test_an_interface_that_leads_nowhere_stops_both_hosts(start_node):
-    flags = ("--socket-ifname", "docker0", "--startup-timeout", 5)
-    for node in finish([start_node(rank, *flags) for rank in (0, 1)], 4):
-        assert "gloo cannot connect the ranks" in node.stderr
-
-
-def test_ipv6(hosts, start_node, tmp_path):
-    for host, cable in enumerate(CABLES):
-        hosts.run(host, f"ip address flush dev {cable}")
-        hosts.run(host, f"ip address add 2001:db8::{host + 1}/64 dev {cable} nodad")
-    env = {"MTDIST_NODE0_ADDRESS": "2001:db8::1"}
-    finish([start_node(rank, "--max-update", 1, env=env) for rank in (0, 1)])
+def test_untidy_hosts_train_with_no_setting(hosts, start_both, tmp_path):
+    hosts.set_names(0, "127.0.1.1 node0")
+    hosts.set_names(1, f"{ADDRESSES[0]} node0")
+    hosts.add_cable(0, "twin", "203.0.113.11/24")
+    hosts.run(
+        1,
+        # A dead interface whose name starts the real one's, and a link-local address first.
+        "ip link add cable1 type veth peer name unplugged",
+        "ip address add 198.51.100.77/32 dev cable1",
+        "ip link set cable1 up",
+        f"ip address flush dev {CABLES[1]}",
+        f"ip address add 169.254.7.7/16 dev {CABLES[1]} scope link",
+        f"ip address add {ADDRESSES[1]}/24 dev {CABLES[1]}",
+    )
+    finish(start_both(*ONE_UPDATE, node0="node0"))
     assert records(tmp_path / "node1", "start")[0]["interface"] == CABLES[1]
+
+
+@pytest.mark.parametrize("node0", ["2001:db8::1", "node0"], ids=["IPv6 only", "dual stack"])
+def test_ipv6(hosts, start_both, node0):
+    for host, cable in enumerate(CABLES):
+        hosts.set_names(host, "2001:db8::1 node0", f"{ADDRESSES[0]} node0")
+        if node0 != "node0":
+            hosts.run(host, f"ip address flush dev {cable}")
+        hosts.run(host, f"ip address add 2001:db8::{host + 1}/64 dev {cable} nodad")
+    nodes = finish(start_both(*ONE_UPDATE, node0=node0))
+    assert "cable10 (2001:db8::2 routes to 2001:db8::1)" in nodes[1].stdout
+
+
+def assert_both_stop_with(nodes, *phrases):
+    for node in finish(nodes, 4):
+        assert [phrase for phrase in phrases if phrase not in node.stderr] == [], node.stderr
+        assert "backend:" not in node.stdout, "no backend should have been tried"
+
+
+def test_a_named_interface_that_leads_nowhere(start_node):
+    nodes = [start_node(0), start_node(1, "--socket-ifname", "docker0")]
+    assert_both_stop_with(nodes, "on the interface docker0", "Check --socket-ifname")
+
+
+@pytest.mark.parametrize("verdict", ["drop", "reject"])
+def test_a_firewall_that_opens_only_the_rendezvous_port(hosts, start_both, verdict):
+    require_namespaces("nft")
+    hosts.run(
+        0,
+        "nft add table ip wall",
+        "nft 'add chain ip wall in { type filter hook input priority 0; }'",
+        f"nft 'add rule ip wall in iifname cable0 tcp flags syn / syn,ack tcp dport != 29500 {verdict}'",
+    )
+    assert_both_stop_with(start_both(), "a firewall blocks", "net.ipv4.ip_local_port_range")
+
+
+def test_the_port_range_remedy_works(hosts, start_both):
+    require_namespaces("nft")
+    for host, cable in enumerate(CABLES):
+        hosts.run(
+            host,
+            "echo 50000 51000 > /proc/sys/net/ipv4/ip_local_port_range",
+            "nft add table ip wall",
+            "nft 'add chain ip wall in { type filter hook input priority 0; }'",
+            f"nft 'add rule ip wall in iifname {cable} tcp dport != {{ 29500, 50000-51000 }} drop'",
+        )
+    assert all("done training" in node.stdout for node in finish(start_both(*ONE_UPDATE)))
+
+
+def test_large_packets_that_vanish(hosts, start_both):
+    for host, cable in enumerate(CABLES):
+        hosts.run(host, f"ip link set {cable} mtu {9000 - host}")
+    assert_both_stop_with(start_both(), "large ones vanish", "9000 on cable0", "8999 on cable10")
+
+
+def test_nat_that_hides_a_node(hosts, start_both):
+    require_namespaces("nft")
+    hosts.run(
+        MIDDLE,
+        "ip link set to-cable10 nomaster",
+        "ip address add 203.0.113.9/25 dev switch",
+        "ip address add 203.0.113.129/25 dev to-cable10",
+        "echo 1 > /proc/sys/net/ipv4/ip_forward",
+        "nft add table ip nat",
+        "nft 'add chain ip nat out { type nat hook postrouting priority 100; }'",
+        "nft add rule ip nat out oifname switch masquerade",
+    )
+    hosts.run(
+        1,
+        "ip address flush dev cable10",
+        "ip address add 203.0.113.130/25 dev cable10",
+        "ip route add default via 203.0.113.129",
+    )
+    addresses = "has the address 203.0.113.130, but its peer sees it as 203.0.113.9"
+    assert_both_stop_with(start_both(), addresses, "--network host", "VPN")
+
+
+def test_a_link_so_slow_that_two_nodes_lose_to_one(hosts, start_both):
+    hosts.shape("4mbit")
+    flags = ("--encoder-embed-dim", 128, "--batch-size", 2, "--no-save")
+    for node in finish(start_both(*ONE_UPDATE, *flags)):
+        assert re.search(
+            r"more slowly than one: it will take about \d+% .*--update-freq", node.stdout
+        )
 
 
 def test_the_run_outlasts_a_cut_cable(hosts, start_node, unbroken, tmp_path):
     stalling = inject(step="hang", at_updates=[12], once=True)
     nodes = [start_node(r, "--peer-timeout", 5, env=stalling if r else None) for r in (0, 1)]
     nodes[1].wait_for("hanging")
-    hosts.run(1, f"ip link set {CABLES[1]} down")
+    hosts.run(MIDDLE, "ip link set to-cable10 nomaster")
     for node in nodes:
         node.wait_for(r"lost .*\(silent for 5 s\)")
-    hosts.run(1, f"ip link set {CABLES[1]} up")
+    hosts.run(MIDDLE, "ip link set to-cable10 master switch")
     finish(nodes)
     assert_same_state(tmp_path / "node1", unbroken)

@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import pytest
 
 from mtdist import ConfigError, load_config
 from mtdist.config.decoding import GenerateConfig, TranslateConfig
+from mtdist.config.diagnostics import BenchConfig, DoctorConfig
 from mtdist.config.flags import parse_flags
+from mtdist.config.join import JoinConfig
 from mtdist.config.options import options_of
 from mtdist.config.preprocess import PreprocessConfig
 from mtdist.config.train import TrainConfig
@@ -79,6 +83,18 @@ def test_yaml_values_are_read_by_the_options_type(yaml_file):
     assert config.batches.token_limit == 4096
 
 
+def test_what_a_shell_or_a_bare_flag_would_have_done_works_in_a_file(yaml_file):
+    config = parse("--config", yaml_file("save-dir: ~/run\neval-bleu-remove-bpe: true"))
+    assert config.checkpoints.save_dir == Path.home() / "run"
+    assert config.validation.eval_bleu_remove_bpe == "@@ "
+    assert parse("--eval-bleu-remove-bpe", "none").validation.eval_bleu_remove_bpe is None
+
+
+@pytest.mark.parametrize(("rate", "megabits"), [("800", 800), ("10Gbit", 1e4), ("1.5GB/s", 12e3)])
+def test_rates(rate, megabits):
+    assert parse("--min-bandwidth", rate).cluster.min_bandwidth == megabits
+
+
 def test_a_resolved_config_reads_back_the_same(yaml_file):
     recipe = ROOT / "configs" / "multi30k.yaml"
     config = parse("--config", recipe, "-s", "null", "--eval-bleu-remove-bpe", "--lr", "1e-7")
@@ -103,14 +119,11 @@ def test_a_resolved_config_reads_back_the_same(yaml_file):
         ("--eval-bleu-args {beam}", "should be JSON"),
         ("--criterion cross_entropy --label-smoothing 0.1", "--label-smoothing needs"),
         ("--lr-scheduler inverse_sqrt --warmup-updates 0", "--warmup-updates of 1 or more"),
-        ("--distributed-rank 1", "needs node0's address"),
-        ("--distributed-init-method node0:1", "should be tcp://HOST:PORT"),
+        ("--distributed-init-method udp://node0:1", "should be tcp://HOST:PORT"),
         ("--distributed-init-method tcp://a..b:1", "should be tcp://HOST:PORT"),
-        ("--distributed-init-method tcp://node0:1", "needs --distributed-world-size"),
-        (
-            "--distributed-init-method tcp://a:1 --distributed-world-size 2 --distributed-rank 2",
-            "ranks run from 0 to 1",
-        ),
+        ("--min-bandwidth 1Gb", "should be a rate such as"),
+        ("--lr 0,0005", "write a decimal with a point"),
+        ("--max-source-positions 100000000000", "should be less than or equal to"),
         ("--config nowhere.yaml", "Cannot read the config file nowhere.yaml"),
     ],
 )
@@ -138,7 +151,18 @@ def test_bad_files(yaml_file, text, message):
     assert message in str(error.value)
 
 
-@pytest.mark.parametrize("kind", [TrainConfig, PreprocessConfig, GenerateConfig, TranslateConfig])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        TrainConfig,
+        PreprocessConfig,
+        GenerateConfig,
+        TranslateConfig,
+        JoinConfig,
+        BenchConfig,
+        DoctorConfig,
+    ],
+)
 def test_every_option_is_in_the_help_with_its_text(kind, capsys):
     with pytest.raises(SystemExit):
         parse_flags(kind, "command", ["--help"])

@@ -91,6 +91,13 @@ def test_more_splits_join_a_data_bin_but_its_dictionary_cannot_change():
     assert contents(folder) == before
 
 
+def test_a_data_bins_sentencepiece_model_cannot_change(toy_text, toy_bin):
+    folder = run(f"--trainpref {toy_text}/train --spm-vocab-size 60 --joined-dictionary")
+    given = f"--joined-dictionary --srcdict {folder}/dict.en.txt --spm-model {toy_bin}/spm.en.model"
+    with pytest.raises(DataError, match=r"spm\.en\.model exists and would change"):
+        run(f"--testpref {toy_text}/test {given}")
+
+
 def test_languages_are_read_from_file_names_in_either_direction():
     write("train", ["um"], ["one"], ("pt-BR", "en"))
     folder = run("--trainpref train", "-s pt-BR -t en")
@@ -111,6 +118,7 @@ def test_languages_are_read_from_file_names_in_either_direction():
         ("--spm-model train.en", DataError, "not a sentencepiece model"),
         ("--spm-model empty.en", DataError, "not a sentencepiece model"),
         ("--srcdict train.en", DataError, "line 1: expected 'symbol count'"),
+        ("--srcdict empty.en", DataError, "is empty"),
         ("--encoding klingon", ConfigError, "not a known encoding"),
     ],
 )

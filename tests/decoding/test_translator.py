@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import mtdist
+from mtdist.decoding.searcher import Searcher
 from tests.support.golden import convert
 
 SHORT = ("--max-len-b", 12)
@@ -35,6 +36,13 @@ def test_one_line_out_for_each_line_in(checkpoint, processes, tmp_path):
     assert [bool(line) for line in output] == [True, False, False, True, True, True, True]
     assert output[0] == output[-1]
     assert "1 of 3 sentences are cut to the model's 1024 source tokens" in result.stderr
+
+
+def test_odd_spaces_that_the_model_never_saw_are_folded(checkpoint, monkeypatch):
+    sources = []
+    monkeypatch.setattr(Searcher, "search", lambda self, ids: sources.extend(ids) or ())
+    mtdist.Translator(checkpoint).translate(["The dog sees.", "The\u00a0dog\u3000sees."])
+    assert sources[0] == sources[1]
 
 
 def test_bad_input_leaves_the_output_file_as_it_was(checkpoint, processes, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mtdist.config.common import DeviceConfig
-from mtdist.errors import ConfigError
+from mtdist.errors import ClusterError, ConfigError
 from mtdist.model.device import fast_precisions, pick_device
 
 
@@ -24,11 +24,28 @@ def test_avx512_alone_is_not_enough_for_bf16(monkeypatch, has_bf16, best):
     assert fast_precisions(torch.device("cpu"))[0] == best
 
 
-def test_a_gpu_is_used_if_there_is_one(monkeypatch):
+@pytest.fixture
+def two_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
-    assert pick_device(DeviceConfig(), local_rank=1) == torch.device("cuda", 1)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_each_local_rank_gets_its_own_gpu(monkeypatch):
+    monkeypatch.setattr(torch, "ones", lambda size, device: torch.zeros(size))
+    assert [pick_device(DeviceConfig(), rank).index for rank in (0, 1)] == [0, 1]
+    assert pick_device(DeviceConfig(device_id=1)) == torch.device("cuda", 1)
     assert pick_device(DeviceConfig(cpu=True)) == torch.device("cpu")
     with pytest.raises(ConfigError, match="no GPU 2: this node has 2"):
-        pick_device(DeviceConfig(device_id=1), local_rank=1)
+        pick_device(DeviceConfig(device_id=2))
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_a_card_that_runs_no_kernel_is_refused(monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available\nMore advice.")
+
+    monkeypatch.setattr(torch, "ones", fail)
+    with pytest.raises(ClusterError, match=r"cannot use: CUDA error: no kernel image.*\n.*--cpu"):
+        pick_device(DeviceConfig())

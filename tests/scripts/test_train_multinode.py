@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from mtdist.config.cluster import Address
 from mtdist.config.flags import parse_flags
 from mtdist.config.train import TrainConfig
 from tests.support.processes import ROOT
@@ -28,6 +29,10 @@ def start(checkout, processes):
     return lambda *arguments, **env: processes.start(script, *arguments, env=env)
 
 
+def address(config):
+    return Address.parse(config.cluster.distributed_init_method)
+
+
 def config_of(process):
     command, *flags = process.finish().stdout.splitlines()
     return parse_flags(TrainConfig, command, flags)
@@ -35,7 +40,7 @@ def config_of(process):
 
 def test_the_shipped_file_gives_everything(start, checkout):
     config = config_of(start("node1"))
-    assert (config.cluster.rendezvous, config.cluster.distributed_rank) == (("127.0.0.1", 29500), 1)
+    assert (address(config), config.cluster.distributed_rank) == (("127.0.0.1", 29500), 1)
     assert config.data_bin.data == checkout / "data-bin" / "multi30k"
     assert config.model.encoder_embed_dim == 128
 
@@ -43,13 +48,13 @@ def test_the_shipped_file_gives_everything(start, checkout):
 def test_the_environment_beats_the_file_and_flags_beat_both(start):
     env = {"MTDIST_NODE0_ADDRESS": "2001:db8::1", "MTDIST_DATA": "from env"}
     config = config_of(start("node0", **env))
-    assert (config.cluster.rendezvous.host, str(config.data_bin.data)) == (
+    assert (address(config).host, str(config.data_bin.data)) == (
         "2001:db8::1",
         "from env",
     )
     flags = ("from flag", "--distributed-init-method", "tcp://other:7", "--dropout", "0.05")
     config = config_of(start("node0", *flags, **env))
-    assert (config.cluster.rendezvous, str(config.data_bin.data)) == (("other", 7), "from flag")
+    assert (address(config), str(config.data_bin.data)) == (("other", 7), "from flag")
     assert config.model.dropout == 0.05
 
 
@@ -62,7 +67,7 @@ def test_a_file_as_people_write_it(start, tmp_path):
     ]
     (tmp_path / "mine.env").write_bytes("\r\n".join(lines).encode())
     config = config_of(start("node0", MTDIST_CLUSTER_FILE="mine.env"))
-    assert (config.cluster.rendezvous, str(config.data_bin.data)) == (("lab1", 5), "/my data")
+    assert (address(config), str(config.data_bin.data)) == (("lab1", 5), "/my data")
 
 
 @pytest.mark.parametrize("arguments", [(), ("node2",), ("--lr", "1")])

@@ -1,4 +1,4 @@
-"""Two hosts on one machine: network namespaces joined by a cable. No root is needed."""
+"""Hosts on one machine: network namespaces, each with its own /etc/hosts. No root is needed."""
 
 import os
 import shlex
@@ -7,38 +7,69 @@ import subprocess
 
 from tests.support.requirements import unavailable
 
-ADDRESSES = ("192.0.2.1", "192.0.2.2")
+ADDRESSES = ("203.0.113.1", "203.0.113.2")
 CABLES = ("cable0", "cable10")
-# Each host has a bridge that comes first and leads nowhere, as Docker's does.
-_DECOY = "ip link add docker0 type veth peer name decoy && ip link set decoy up"
+MIDDLE = 2
+_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 _HOLD = ("sh", "-c", "echo holding && exec sleep 900")
 
 
-class TwoHosts:
-    def __init__(self, processes):
-        self._path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
-        if not all(shutil.which(tool, path=self._path) for tool in ("ip", "unshare", "nsenter")):
-            unavailable("two hosts need iproute2 and util-linux")
-        if subprocess.run(["unshare", "-rn", "true"], capture_output=True, timeout=30).returncode:
-            unavailable("this machine does not let users make network namespaces")
-        self._holders = [processes.start("unshare", "-rn", *_HOLD)]
-        self._holders[0].wait_for("holding")
-        self._holders.append(processes.start(*self.on(0), "unshare", "-n", *_HOLD))
-        self._holders[1].wait_for("holding")
+def require_namespaces(*tools):
+    for tool in ("ip", "unshare", "nsenter", *tools):
+        if not shutil.which(tool, path=_PATH):
+            unavailable(f"{tool} is not installed (iproute2, util-linux, nftables)")
+    if subprocess.run(["unshare", "-rnm", "true"], capture_output=True, timeout=30).returncode:
+        unavailable("this machine does not let users make namespaces")
 
-        for host in (0, 1):
-            self.run(host, f"ip link set lo up && {_DECOY} && ip link set docker0 up")
-            self.run(host, "ip address add 198.51.100.1/24 dev docker0")
-        other = self._holders[1].popen.pid
-        self.run(0, f"ip link add {CABLES[0]} type veth peer name {CABLES[1]} netns {other}")
+
+class TwoHosts:
+    """Hosts 0 and 1, each with a cable to a switch, which is a bridge in the namespace MIDDLE."""
+
+    def __init__(self, processes):
+        require_namespaces()
+        self._folder = processes.folder
+        self._holders = {MIDDLE: processes.start("unshare", "-rnm", *_HOLD)}
+        self._holders[MIDDLE].wait_for("holding")
+        self.run(MIDDLE, "ip link add switch type bridge", "ip link set switch up")
         for host, (address, cable) in enumerate(zip(ADDRESSES, CABLES, strict=True)):
-            self.run(host, f"ip address add {address}/24 dev {cable} && ip link set {cable} up")
+            self._holders[host] = processes.start(*self.on(MIDDLE), "unshare", "-nm", *_HOLD)
+            self._holders[host].wait_for("holding")
+            # An interface that comes first and leads nowhere, as Docker's bridge does.
+            self.run(
+                host,
+                "ip link set lo up",
+                "ip link add docker0 type veth peer name decoy",
+                "ip link set decoy up",
+                "ip link set docker0 up",
+                f"ip address add 198.51.100.{host + 1}/24 dev docker0",
+            )
+            self.add_cable(host, cable, f"{address}/24")
+
+    def add_cable(self, host, cable, address):
+        pid, port = self._holders[host].popen.pid, f"to-{cable}"
+        self.run(
+            MIDDLE,
+            f"ip link add {port} type veth peer name {cable} netns {pid}",
+            f"ip link set {port} master switch up",
+        )
+        self.run(host, f"ip address add {address} dev {cable}", f"ip link set {cable} up")
+
+    def set_names(self, host, *lines):
+        file = self._folder / f"hosts{host}"
+        file.write_text("\n".join(["127.0.0.1 localhost", *lines, ""]))
+        self.run(host, f"mount --bind {shlex.quote(str(file))} /etc/hosts")
+
+    def shape(self, rate):
+        for host, cable in enumerate(CABLES):
+            self.run(
+                host, f"tc qdisc replace dev {cable} root tbf rate {rate} burst 64kb latency 50ms"
+            )
 
     def on(self, host):
         """The prefix that runs a command on a host."""
-        pid = self._holders[host].popen.pid
-        return shlex.split(f"nsenter --target {pid} --user --net --preserve-credentials")
+        target = ("--target", str(self._holders[host].popen.pid), f"--wd={self._folder}")
+        return ["nsenter", *target, "--user", "--net", "--mount", "--preserve-credentials"]
 
-    def run(self, host, script):
-        command = [*self.on(host), "sh", "-c", script]
-        subprocess.run(command, env={"PATH": self._path}, check=True, timeout=30)
+    def run(self, host, *commands):
+        command = [*self.on(host), "sh", "-c", " && ".join(commands)]
+        subprocess.run(command, env={"PATH": _PATH}, check=True, timeout=30)

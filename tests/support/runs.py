@@ -27,12 +27,15 @@ class Runs:
         command = ("train", self.data, "--config", RECIPE, "--save-dir", save_dir, *flags)
         return self.processes.mtdist(*command, env=env)
 
-    def node(self, rank, *flags, save_dir=None, env=None):
-        rendezvous = (
+    def rendezvous(self, rank, world_size=2):
+        return (
             *("--distributed-init-method", f"tcp://127.0.0.1:{self.port}"),
-            *("--distributed-world-size", 2, "--distributed-rank", rank),
+            *("--distributed-world-size", world_size, "--distributed-rank", rank),
         )
-        return self.alone(*rendezvous, *flags, save_dir=save_dir or f"node{rank}", env=env)
+
+    def node(self, rank, *flags, save_dir=None, env=None):
+        save_dir = save_dir or f"node{rank}"
+        return self.alone(*self.rendezvous(rank), *flags, save_dir=save_dir, env=env)
 
     def pair(self, *flags, env=(None, None)):
         return [self.node(rank, *flags, env=env[rank]) for rank in (0, 1)]

@@ -9,6 +9,7 @@ from mtdist.cluster.group import Group
 from mtdist.config.train import OptimizationConfig
 from mtdist.model.packing import pack_pairs
 from mtdist.training.gradients import ReplicatedGradients
+from mtdist.training.link_cost import LinkCost
 from mtdist.training.optimizer import Adam
 from mtdist.training.overflow import OverflowPolicy
 from mtdist.training.parameters import FlatParameters
@@ -88,6 +89,23 @@ def test_buckets_sum_the_gradients_and_leave_during_the_last_backward():
     gradients.clear()
     assert gradients.sum_over_ranks() == 0
     assert group.reduced == busy, "an idle rank must start the same collectives"
+
+
+def test_gradients_are_gathered_without_waiting_for_the_device():
+    meta, model = torch.device("meta"), random_model(dropout=0.1)
+    parameters = FlatParameters(model, meta, torch.bfloat16)
+    gradients = ReplicatedGradients(parameters, Group())
+    gradients.add(model(pack_pairs(*[random_sentences(5, 1)] * 2, meta)).smoothed, is_last=True)
+    parameters.publish()
+    assert gradients.sum_over_ranks().device == meta
+
+
+@pytest.mark.parametrize(("link_seconds", "loses"), [(0.9, False), (3.0, True)])
+def test_the_cost_of_the_link(caplog, link_seconds, loses):
+    cost = LinkCost(link_seconds, micro_batch_seconds=1.0, micro_batches=2, world_size=2)
+    cost.log()
+    assert cost.loses_to_one_rank == loses
+    assert ("about 75% of each update (3 s). --update-freq 9 " in caplog.text) == loses
 
 
 def test_the_loss_scale_halves_on_overflow_and_doubles_after_a_calm_window():

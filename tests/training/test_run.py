@@ -1,12 +1,14 @@
 """What a run leaves in its folder, and how it meets bad numbers and bad settings."""
 
+import filecmp
 import re
 import shutil
-import sys
 
 import pytest
 
 from mtdist import load_config
+from tests.support.hosts import require_namespaces
+from tests.support.processes import MTDIST
 from tests.support.runs import (
     RECIPE,
     TOTAL_UPDATES,
@@ -53,6 +55,58 @@ def test_an_epoch_is_finished_by_the_plan_that_it_began_with(runs):
     assert "--batch-size was 20 and is 100" in log
     sizes = [record["bsz"] for record in records(runs.folder / "run", "train_inner")]
     assert sizes == [20] * 15 + [100] * 3
+
+
+def test_batches_above_a_lowered_limit_are_never_computed(runs):
+    runs.alone("--max-update", 2).finish()
+    assert "a new epoch begins" in runs.alone("--batch-size", 10, "--max-update", 4).finish().stdout
+    assert [r["bsz"] for r in records(runs.folder / "run", "train_inner")] == [20, 20, 10, 10]
+
+
+def test_a_new_run_never_overwrites_a_lone_best_checkpoint(runs, unbroken):
+    (runs.folder / "run").mkdir()
+    best = shutil.copy(unbroken / "checkpoint_best.safetensors", runs.folder / "run")
+    assert "A new run would overwrite" in runs.alone().finish(3).stderr
+    assert filecmp.cmp(best, unbroken / "checkpoint_best.safetensors", shallow=False)
+
+
+def test_a_resume_from_further_back_keeps_the_best_and_the_subword_model(runs, unbroken):
+    folder = shutil.copytree(unbroken, runs.folder / "run", symlinks=True)
+    (folder / "checkpoint_last.safetensors").unlink()
+    runs.data = shutil.copytree(
+        runs.data, runs.folder / "bin", ignore=shutil.ignore_patterns("spm.*")
+    )
+    runs.alone("--update-freq", 2, "--max-update", 18).finish()
+    assert filecmp.cmp(
+        folder / "checkpoint_best.pt", unbroken / "checkpoint_best.pt", shallow=False
+    )
+    assert last_checkpoint(folder).vocabularies.target.subwords
+
+
+def test_weights_that_overflow_are_not_saved(runs, unbroken):
+    shutil.copytree(unbroken, runs.folder / "run", symlinks=True)
+    flags = ("--lr", "1e30", "--max-update", 99, "--save-interval-updates", 1)
+    assert "diverged" in runs.alone(*flags).finish(2).stderr
+    assert_same_state(runs.folder / "run", unbroken)
+
+
+def test_a_missing_tokeniser_is_refused_before_the_first_update(runs):
+    (runs.folder / "sacremoses.py").write_text("raise ImportError\n")
+    result = runs.alone("--eval-bleu-detok", "moses", env={"PYTHONPATH": str(runs.folder)})
+    assert "pip install sacremoses" in result.finish(2).stderr
+    assert "begin training" not in result.stdout
+
+
+@pytest.mark.parametrize(("mount", "message"), [("ro", "Read-only"), ("size=200k", "MB free")])
+def test_a_folder_that_cannot_take_a_checkpoint_is_refused_before_the_first_update(
+    runs, mount, message
+):
+    require_namespaces()
+    script = f'mkdir run && mount -t tmpfs -o {mount} none run && exec "$@"'
+    train = (*MTDIST, "train", runs.data, "--config", RECIPE, "--save-dir", "run")
+    result = runs.processes.start("unshare", "-rm", "sh", "-c", script, "sh", *train).finish(3)
+    assert message in result.stderr
+    assert "begin training" not in result.stdout
 
 
 def test_a_resume_with_another_shape_is_refused(runs, unbroken):
@@ -128,11 +182,3 @@ def test_sentence_avg_divides_by_sentences(runs, unbroken):
 def test_running_out_of_memory_names_the_remedy(runs):
     result = runs.alone(env=inject(step="out of memory", at_updates=[0])).finish(2)
     assert "Halve --max-tokens" in result.stderr
-
-
-def test_training_from_a_script_without_a_main_guard(runs, unbroken):
-    options = {"data": str(runs.data), "save_dir": "run", "distributed_world_size": 2}
-    script = runs.folder / "script.py"
-    script.write_text(f"import mtdist\nmtdist.train(mtdist.load_config('{RECIPE}', **{options}))\n")
-    runs.processes.start(sys.executable, script).finish()
-    assert_same_state(runs.folder / "run", unbroken)

@@ -11,9 +11,15 @@ SYSTEM_ERROR = (
     "NCCL error in: /pytorch/torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp:3690, unhandled "
     "system error (run with NCCL_DEBUG=INFO for details), NCCL version 2.28.9\n"
     "ncclSystemError: System call (e.g. socket, malloc) or external library call failed or "
-    "device error. \nLast error:\nsocketStartConnect: Connect to 192.0.2.7<40113> failed : "
+    "device error. \nLast error:\nsocketStartConnect: Connect to 203.0.113.7<40113> failed : "
     "No route to host"
 )
+
+
+def nccl_error(code, warning):
+    return f"NCCL error in: NCCLUtils.cpp:94, {code}, NCCL version 2.28.9\nLast error:\n{warning}"
+
+
 WATCHDOG_ABORT = (
     "terminate called after throwing an instance of 'c10::DistBackendError'\n"
     "  what():  [PG ID 0 Rank 1] Process group watchdog thread terminated with exception: NCCL "
@@ -76,6 +82,14 @@ def _abort(_):
 _FAILURES = {
     "system error": lambda _: _raise(SYSTEM_ERROR),
     "cuda error": lambda _: _raise("CUDA error: an illegal memory access was encountered"),
+    "no shm": lambda _: _raise(
+        nccl_error(
+            "unhandled system error", "Error while creating shared memory segment /dev/shm/nccl-x"
+        )
+    ),
+    "invalid argument": lambda _: _raise(
+        nccl_error("invalid argument", "AllReduce : invalid type")
+    ),
     "abort": _abort,
     "hang": lambda _: threading.Event().wait(600),
     "wrong values": lambda tensors: tensors[0][0].add_(1),

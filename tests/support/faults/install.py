@@ -14,13 +14,16 @@ from mtdist.training.step import TrainingStep
 from tests.support.faults import fake_nccl
 
 
-def install(nccl=None, step=None, at_updates=(), once=False, precisions=None):
+def install(nccl=None, step=None, at_updates=(), once=False, precisions=None, torch_version=None):
     """
     nccl: pretend to have NCCL, with these arguments for `fake_nccl.install`.
     step: the name of what goes wrong in the steps that follow `at_updates` finished updates.
     once: only the first worker to get there meets it.
     precisions: what the device claims to be fast in.
+    torch_version: what torch claims to be.
     """
+    if torch_version:
+        mtdist.cluster.backend.library_versions = lambda device: {"torch": torch_version}
     if nccl is not None:
         mtdist.cluster.backend.why_no_nccl = lambda device: None
         fake_nccl.install(**nccl)

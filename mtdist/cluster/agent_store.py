@@ -1,0 +1,24 @@
+"""A program that prints a free port on rank 0, passed on through the store of torchrun's agent.
+
+It is a process of its own because the store's calls can ignore their timeouts.
+"""
+
+import socket
+import sys
+from datetime import timedelta
+
+import torch.distributed as dist
+
+
+def main() -> None:
+    host, port, key, rank, seconds = sys.argv[1:]
+    store = dist.TCPStore(host, int(port), timeout=timedelta(seconds=float(seconds)))
+    if rank == "0":
+        with socket.socket() as unused:
+            unused.bind(("", 0))
+            store.set(key, str(unused.getsockname()[1]))
+    print(int(store.get(key)))
+
+
+if __name__ == "__main__":
+    main()

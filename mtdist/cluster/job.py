@@ -1,0 +1,52 @@
+"""What a command asks of the cluster."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mtdist.cluster.placement import Placement
+from mtdist.config.cluster import ClusterConfig
+from mtdist.config.options import Values, flag_name, flatten, shared_options
+from mtdist.version import __version__
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """What node0 gives a machine that joins with nothing but its address."""
+
+    options: Values
+    files: tuple[Path, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    worker_module: str
+    """Run as `python -m`; it calls `worker_side.supervised`."""
+    config: object
+    """The command's config, which each worker on this node gets."""
+    cluster: ClusterConfig
+    placement: Placement
+    facts: Mapping[str, str] = field(default_factory=dict)
+    """What must be the same on every node, besides the options."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Defaults for the workers' environment variables."""
+    invitation: Invitation | None = None
+
+    @property
+    def options(self) -> Values:
+        return flatten(self.config) | {"distributed_world_size": self.placement.nominal_world_size}
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """Everything that the nodes must agree on, under the names that a user knows."""
+        options = self.options
+        settings = {flag_name(name): str(options[name]) for name in shared_options(self.config)}
+        return {"mtdist version": __version__, "job": self.worker_module, **self.facts, **settings}
+
+    def how_to_start(self, rank: int) -> str:
+        advice = f"Start it with the same command and --distributed-rank {rank}"
+        if self.invitation and self.placement.world_size == 2:
+            advice += f" (scripts/train_multinode.sh node{rank})"
+        if self.invitation and rank:
+            return f"{advice}, or with: mtdist join {self.placement.rendezvous}"
+        return f"{advice}."

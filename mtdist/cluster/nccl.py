@@ -1,0 +1,116 @@
+"""What mtdist knows about NCCL: its variables, and the meaning of its errors."""
+
+import os
+import re
+import resource
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+_DEFAULTS = {
+    # NCCL's warnings go to the supervisor, which quotes the last one if the worker dies.
+    "NCCL_DEBUG": "WARN",
+    "NCCL_DEBUG_FILE": "/dev/stderr",
+    # The watchdog sleeps four times this long, a minute by default, before it reports a failure.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500",
+}
+_PLAIN_SOCKETS = {
+    "NCCL_NET": "Socket",
+    "NCCL_NET_PLUGIN": "none",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+}
+_OBSOLETE = {
+    "NCCL_IB_CUDA_SUPPORT": "was removed in NCCL 2.4",
+    "NCCL_SINGLE_RING_THRESHOLD": "was removed in NCCL 2.3",
+    "NCCL_LL_THRESHOLD": "was removed in NCCL 2.5",
+    "NCCL_TREE_THRESHOLD": "was removed in NCCL 2.5",
+    "NCCL_MIN_NRINGS": "is now NCCL_MIN_NCHANNELS",
+    "NCCL_MAX_NRINGS": "is now NCCL_MAX_NCHANNELS",
+    "NCCL_BLOCKING_WAIT": "is now TORCH_NCCL_BLOCKING_WAIT",
+    "NCCL_ASYNC_ERROR_HANDLING": "is now TORCH_NCCL_ASYNC_ERROR_HANDLING, which mtdist sets itself",
+}
+
+_COMPLAINT = re.compile(
+    r"NCCL error|nccl[A-Z]\w*(Error|Usage|Argument)|NCCL communicator was aborted"
+    r"|Watchdog caught collective operation timeout|watchdog got stuck"
+)
+_CUDA_FAILURE = re.compile(r"CUDA error|CUDA out of memory|device-side assert")
+_NOT_THE_LINK = re.compile(r"NCCL error: (unhandled cuda error|invalid argument)")
+# The first that matches applies, so NCCL's own warnings come before its error codes.
+_PLAIN_WORDS = {
+    r"/dev/shm|[Ss]hared memory": "NCCL ran out of shared memory. /dev/shm here has {shm}; in "
+    "Docker, pass --shm-size=1g",
+    r"ibv_(reg_mr|create_cq|create_qp)": "InfiniBand could not pin memory. The memlock limit here "
+    "is {memlock}; raise it with 'ulimit -l unlimited' or Docker's --ulimit memlock=-1",
+    r"NET/IB|ibv_": "InfiniBand or RoCE does not work between these nodes",
+    r"Duplicate GPU": "two ranks are on one GPU, which NCCL does not allow",
+    r"[Nn]o (usable |socket )?(listening )?interface": "NCCL found no network interface to use",
+    r"[Mm]ismatched NCCL version|[Ww]rong (type|magic)": "the nodes have different NCCL versions",
+    r"No route to host|unreachable|timed out|refused": "NCCL could not open a connection to a peer",
+    r"unhandled cuda error": "a CUDA call inside NCCL failed; the driver may be too old for it",
+    r"remote process exited": "a peer closed its connection, or the network dropped it",
+    r"operation timeout|got stuck": "a collective never finished",
+    r"unhandled system error": "a system call failed, most often on a socket",
+}
+
+
+def set_variables(interfaces: Sequence[str], is_ipv6: bool, *, plain_sockets: bool) -> None:
+    """NCCL reads these once, at its first call, which is why each rung needs a new process."""
+    family = "AF_INET6" if is_ipv6 else "AF_INET"
+    for name, value in (_DEFAULTS | {"NCCL_SOCKET_FAMILY": family}).items():
+        os.environ.setdefault(name, value)
+    os.environ["NCCL_SOCKET_IFNAME"] = "=" + ",".join(interfaces)
+    # End the process on a failure. In the other modes, torchrun's among them, the worker could
+    # first go on with the incomplete result of an aborted collective.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "3"
+    if plain_sockets:
+        os.environ.pop("NCCL_COMM_ID", None)
+        os.environ.update(_PLAIN_SOCKETS, NCCL_SOCKET_FAMILY=family)
+
+
+def obsolete_variables() -> list[str]:
+    notes = [f"{name} {fate}" for name, fate in _OBSOLETE.items() if name in os.environ]
+    if os.environ.get("NCCL_NET_GDR_LEVEL", "").isdecimal():
+        notes.append("NCCL_NET_GDR_LEVEL now takes a name, such as PHB, instead of a number")
+    return notes
+
+
+def is_cuda_failure(text: str) -> bool:
+    """A fault of the GPU that only surfaced in a collective. No other backend would cure it."""
+    return bool(_CUDA_FAILURE.search(text))
+
+
+def blames_the_caller(failure: str) -> bool:
+    """Whether NCCL's error code points at the GPU or at mtdist, and not at the link."""
+    return bool(_NOT_THE_LINK.search(failure))
+
+
+def failure_in(text: str) -> str | None:
+    """NCCL's complaint in an error or a dead worker's stderr, its last warning, and their sense."""
+    complaint = next((line for line in text.splitlines() if _COMPLAINT.search(line)), None)
+    if complaint is None or is_cuda_failure(text):
+        return None
+    failure = re.sub(r"^.*NCCL error(?: in: \S+,|:)", "NCCL error:", complaint).strip()
+    if warnings := re.findall(r"(?:Last error:\n?|NCCL WARN ) *(\S.*)", text):
+        failure += f"; NCCL's last warning: {warnings[-1]}"
+    for pattern, sense in _PLAIN_WORDS.items():
+        if re.search(pattern, failure):
+            limits = {"shm": as_mebibytes(free_shared_memory()), "memlock": as_mebibytes(memlock())}
+            return f"{failure}. In plain words: {sense.format(**limits)}"
+    return failure
+
+
+def free_shared_memory() -> int:
+    return shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0
+
+
+def memlock() -> int | None:
+    """The bytes that a process may pin, or None if there is no limit."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def as_mebibytes(size: int | None) -> str:
+    return "unlimited" if size is None else f"{round(size / 2**20, 2):g} MiB"

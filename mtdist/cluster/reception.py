@@ -1,0 +1,75 @@
+"""Rank 0's side of each new connection: who it is, whether it fits, and what it wants."""
+
+import asyncio
+import logging
+
+from mtdist.cluster.channel import Channel, ChannelLostError
+from mtdist.cluster.coordinator import Coordinator
+from mtdist.cluster.handshake import greet_newcomer
+from mtdist.cluster.job import Job
+from mtdist.cluster.joining import Host
+from mtdist.cluster.messages import Exit, Hello, JoinRequest
+from mtdist.cluster.path_check import check_path
+from mtdist.errors import ClusterError, MtdistError
+
+logger = logging.getLogger(__name__)
+
+_MAX_DIFFERENCES_SHOWN = 20
+
+
+class Reception:
+    def __init__(self, job: Job, coordinator: Coordinator) -> None:
+        self._job, self._coordinator = job, coordinator
+        self._host = Host(job, coordinator)
+        self._connections: set[asyncio.Task[None]] = set()
+
+    def accept(self, channel: Channel) -> None:
+        task = asyncio.create_task(self._serve(channel))
+        self._connections.add(task)  # the loop keeps only a weak reference
+        task.add_done_callback(self._connections.discard)
+
+    async def _serve(self, channel: Channel) -> None:
+        try:
+            # A node that is early for the next job on this port will simply dial again.
+            if not self._coordinator.has_ended:
+                await self._attend(channel)
+        except (ChannelLostError, MtdistError, OSError) as error:
+            logger.warning("turned away %s: %s", channel.peer_host, str(error) or "it said nothing")
+        finally:
+            await channel.close()
+
+    async def _attend(self, channel: Channel) -> None:
+        config, needs_path_check = self._job.cluster, False
+        if channel.peer_host:
+            async with asyncio.timeout(config.peer_timeout):
+                needs_path_check = not (await greet_newcomer(channel)).is_returning
+        # From here on the peer is one of ours, and its faults are the job's.
+        try:
+            if needs_path_check:
+                await check_path(channel, config.socket_ifname, is_node0=True)
+            async with asyncio.timeout(config.peer_timeout):
+                request = await channel.expect(Hello, JoinRequest)
+            if isinstance(request, Hello):
+                self._compare(request, channel)
+                await self._coordinator.follow(request.rank, channel)
+                return
+        except MtdistError as error:
+            channel.send(Exit(exit_code=error.exit_code, reason=str(error)))
+            if self._coordinator.has_started:
+                raise  # a run that is under way goes on without it
+            self._coordinator.fail(error)
+            return
+        await self._host.serve(request, channel)
+
+    def _compare(self, hello: Hello, channel: Channel) -> None:
+        ours, theirs = self._job.identity, hello.identity
+        # Another version or command differs in much else, which would only bury the cause.
+        for names in (["mtdist version", "job"], {**ours, **theirs}):
+            if differences := [name for name in names if ours.get(name) != theirs.get(name)]:
+                lines = [
+                    f"  {name}: {ours.get(name)} on rank 0, {theirs.get(name)} on rank {hello.rank}"
+                    for name in differences[:_MAX_DIFFERENCES_SHOWN]
+                ]
+                heading = f"Rank {hello.rank} at {channel.peer_host} differs from rank 0:"
+                remedy = "Give every node the same flags, data and version of mtdist."
+                raise ClusterError("\n".join([heading, *lines, remedy]))

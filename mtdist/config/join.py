@@ -1,0 +1,23 @@
+"""Options of `mtdist join`."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from mtdist.config.cluster import Address, NodeConfig
+from mtdist.config.common import DeviceChoice
+from mtdist.config.options import Flag, UserPath, section
+from mtdist.config.train import SaveDirConfig
+
+
+@section
+class JoinConfig:
+    """Join a training run, taking the rank, the config and the data-bin from node0."""
+
+    address: Annotated[str, AfterValidator(lambda a: str(Address.parse(a))), Flag(positional=True)]
+    """HOST:PORT, where node0 listens. Usually given as the first argument."""
+    cache_dir: UserPath | None = None
+    """Where fetched data-bins are kept. Default: mtdist in XDG_CACHE_HOME, or in ~/.cache."""
+    folder: SaveDirConfig
+    node: NodeConfig
+    device: DeviceChoice

@@ -1,0 +1,163 @@
+"""One rank of `mtdist bench`. The first on each node prints."""
+
+import json
+import logging
+import socket
+import statistics
+import sys
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import Any, get_args
+
+import torch
+
+from mtdist.cluster.backend import Connection, connect
+from mtdist.cluster.bandwidth import (
+    Case,
+    Measurement,
+    Repeats,
+    all_reduce_seconds,
+    describe_rate,
+    measure,
+    table_heading,
+    table_row,
+)
+from mtdist.cluster.worker_side import SupervisorLink, supervised
+from mtdist.config.diagnostics import BenchConfig, DataType, Reduction, SweepConfig
+from mtdist.config.model import ModelConfig
+from mtdist.config.options import build
+from mtdist.config.resolve import resolve
+from mtdist.errors import ClusterError, InterruptError
+from mtdist.model.device import describe_device, pick_device
+from mtdist.model.transformer import Transformer
+
+logger = logging.getLogger("mtdist.bench")
+
+_PLACEMENTS = ("out-of-place", "in-place")
+_GRADIENT_BYTES = 4
+
+
+def main() -> None:
+    with supervised(sys.stderr) as supervisor:
+        config = build(BenchConfig, supervisor.assignment.options)
+        device = pick_device(config.device, supervisor.assignment.local_rank)
+        connection = connect(supervisor, config.cluster, device, log_table=False)
+        prints = supervisor.assignment.local_rank == 0
+
+        def show(line: str) -> None:
+            if prints and not config.json:
+                print(line, flush=True)
+
+        report = _run(config, connection, device, supervisor, show)
+        if prints and config.json:
+            print(json.dumps(report, indent=2))
+        if connection.busbw is None:
+            logger.warning(
+                "With one rank, no link was tested. Run the same command on two nodes, with "
+                "--distributed-init-method, --distributed-world-size and --distributed-rank."
+            )
+        if report["wrong"]:
+            raise ClusterError(
+                f"{report['wrong']} values came out wrong. Do not train on this link."
+            )
+
+
+def _run(
+    config: BenchConfig,
+    connection: Connection,
+    device: torch.device,
+    supervisor: SupervisorLink,
+    show: Callable[[str], None],
+) -> dict[str, Any]:
+    sweep, group = config.sweep, connection.group
+    ranks = group.all_gather_list(f"{socket.gethostname()} {describe_device(device)}")
+    show(f"# {sweep.collective} over {connection.facts.get('backend', 'no backend')}")
+    show(f"# warmup iters: {sweep.warmup_iters} iters: {sweep.iters} validation: {sweep.check}")
+    for line in [*(f"#  Rank {r} on {where}" for r, where in enumerate(ranks)), "#"]:
+        show(line)
+    for line in table_heading(_PLACEMENTS):
+        show(line)
+
+    repeats, rows = Repeats(sweep.warmup_iters, sweep.iters, sweep.check), []
+    for case in _cases(sweep, group.world_size):
+        row = [
+            measure(case, repeats, group, device, in_place=in_place, heartbeat=supervisor.heartbeat)
+            for in_place in (False, True)
+        ]
+        rows.append(row)
+        show(table_row(*row))
+        if stop_signal := max(group.all_gather_list(supervisor.stop_signal)):
+            raise InterruptError("The benchmark was interrupted.", stop_signal)
+
+    measurements = [measurement for row in rows for measurement in row]
+    wrong = sum(measurement.wrong or 0 for measurement in measurements)
+    average = statistics.fmean(measurement.busbw for measurement in measurements)
+    verdict = "FAILED" if wrong else "OK" if sweep.check else "(not checked)"
+    show(f"# Out of bounds values : {wrong} {verdict}")
+    show(f"# Avg bus bandwidth    : {average:.6g}")
+    report = {
+        "collective": sweep.collective,
+        **connection.facts,
+        "ranks": ranks,
+        "results": [_as_record(row) for row in rows],
+        "wrong": wrong if sweep.check else None,
+        "avg_busbw": average,
+    }
+    if config.arch and connection.busbw:
+        report["model"] = model = _model_on_this_link(config, group.world_size, connection.busbw)
+        meaning = (
+            f"{config.arch} has {model['parameters'] / 1e6:,.1f}M parameters. At "
+            f"{describe_rate(connection.busbw)}, their gradients take {model['link_seconds']:.3g} "
+            f"s in each update. With {config.max_tokens} tokens a rank, {group.world_size} ranks "
+            f"beat one only if one trains fewer than {model['break_even_tokens_per_second']:,.0f} "
+            "tokens a second; --update-freq N multiplies that by N."
+        )
+        show("#\n" + textwrap.fill(meaning, 100, initial_indent="# ", subsequent_indent="# "))
+    return report
+
+
+def _cases(sweep: SweepConfig, world_size: int) -> Iterator[Case]:
+    datatypes = get_args(DataType) if sweep.datatype == "all" else (sweep.datatype,)
+    ops = get_args(Reduction) if sweep.op == "all" else (sweep.op,)
+    if not Case(sweep.collective, 0, world_size).reduces:
+        ops = ("sum",)
+    for datatype, op in ((d, o) for d in datatypes for o in ops if o != "avg" or "int" not in d):
+        size = sweep.minbytes
+        while size <= sweep.maxbytes:
+            yield Case(sweep.collective, size, world_size, datatype, op, sweep.root)
+            size = size * sweep.stepfactor if sweep.stepfactor > 1 else size + sweep.stepbytes
+
+
+def _as_record(row: list[Measurement]) -> dict[str, Any]:
+    case = row[0].case
+    timings = {
+        name: {"time_us": m.seconds * 1e6, "algbw": m.algbw, "busbw": m.busbw, "wrong": m.wrong}
+        for name, m in zip(("out_of_place", "in_place"), row, strict=True)
+    }
+    redop = case.op if case.reduces else None
+    return {
+        "size": case.size_bytes,
+        "count": case.count,
+        "type": case.datatype,
+        "redop": redop,
+        **timings,
+    }
+
+
+def _model_on_this_link(config: BenchConfig, world_size: int, busbw: float) -> dict[str, float]:
+    """`busbw` is the start-up check's, which is for all_reduce whatever the sweep measured."""
+    shape = resolve(ModelConfig, [], {"arch": config.arch, "share_all_embeddings": True})
+    with torch.device("meta"):
+        model = Transformer(shape, config.vocab_size, config.vocab_size)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    seconds = all_reduce_seconds(parameters * _GRADIENT_BYTES, world_size, busbw)
+    return {
+        "parameters": parameters,
+        "link_seconds": seconds,
+        # The other ranks must save more computing time than the link costs.
+        "break_even_tokens_per_second": (world_size - 1) * config.max_tokens / seconds,
+    }
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""`mtdist join`: become a node of a run, knowing only where node0 listens."""
+
+import asyncio
+import logging
+import os
+from pathlib import Path
+
+from mtdist.cluster.interfaces import LOOPBACK, choose_interface
+from mtdist.cluster.joining import ask_to_join
+from mtdist.cluster.placement import count_gpus
+from mtdist.config.cluster import Address, ClusterConfig
+from mtdist.config.join import JoinConfig
+from mtdist.config.options import build, flatten, options_of
+from mtdist.config.train import TrainConfig
+from mtdist.training.launch import train
+
+logger = logging.getLogger(__name__)
+
+# Options that nodes may differ in, but that a newcomer does well to take over. No path or device
+# is among them: node0 has no say in where this node reads and writes.
+_INHERITED = {
+    *("source_lang", "target_lang", "no_epoch_checkpoints", "log_interval", "log_format"),
+    *("startup_timeout", "distributed_timeout"),
+}
+
+
+def join(config: JoinConfig) -> None:
+    choose_interface(config.node.socket_ifname, LOOPBACK)  # a wrong name fails here and now
+    own, address = flatten(config), Address.parse(config.address)
+    wanted = config.node.nprocs_per_node or max(1, count_gpus(config.device))
+    cache = (config.cache_dir or _default_cache()) / "data"
+    admission = asyncio.run(ask_to_join(address, build(ClusterConfig, own), cache, wanted))
+    logger.info("joining as rank %d", admission.seat.first_rank)
+
+    trusted = _INHERITED | {n for n, o in options_of(TrainConfig).items() if not o.flag.per_node}
+    theirs = {name: value for name, value in admission.options.items() if name in trusted}
+    place = {
+        "data": admission.folder,
+        "distributed_init_method": config.address,
+        "distributed_rank": admission.seat.first_rank,
+        "nprocs_per_node": min(wanted, admission.seat.count),
+    }
+    train(build(TrainConfig, theirs | own | place))
+
+
+def _default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mtdist"

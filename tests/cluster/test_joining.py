@@ -1,0 +1,157 @@
+"""`mtdist join`, and who may take part in a job."""
+
+import hashlib
+import json
+import socket
+import threading
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+from mtdist import load_config
+from mtdist.cluster import handshake, messages
+from tests.support.runs import assert_same_state, finish, inject, records
+
+ONE_UPDATE = ("--max-update", 1, "--disable-validation")
+
+
+def join(runs, name="joined", env=None):
+    flags = ("--cpu", "--save-dir", name, "--cache-dir", "cache")
+    return runs.processes.mtdist("join", f"127.0.0.1:{runs.port}", *flags, env=env)
+
+
+def test_a_machine_that_knows_only_the_address_trains_and_caches_the_data(runs, unbroken):
+    node0 = runs.node(0, "--max-update", 8)
+    node0.wait_for(f"or with: mtdist join 127.0.0.1:{runs.port}")
+    joined, _ = finish([join(runs), node0])
+    assert "0 of 12 files are cached" in joined.stdout
+    assert "(100%" in joined.stdout
+
+    (folder,) = (runs.folder / "cache" / "data").iterdir()
+    (folder / "train.en-xx.en.bin").write_bytes(b"spoilt")
+    joined, node0 = finish([join(runs), runs.node(0)])
+    assert "11 of 12 files are cached" in joined.stdout
+    assert node0.stdout.count("| sending ") == 1
+    assert_same_state(runs.folder / "joined", unbroken)
+
+
+def test_each_newcomer_gets_its_own_rank_until_the_job_is_full(runs):
+    node0 = runs.node(0, "--distributed-world-size", 3, "--max-update", 0)
+    nodes = [join(runs, name) for name in "ab"]
+    assert {node.wait_for(r"joining as rank (\d)")[1] for node in nodes} == {"1", "2"}
+    assert "The job has all its ranks" in join(runs, "c").finish(4).stderr
+    node0.wait_for("train_inner")
+    node0.popen.terminate()
+    finish([node0, *nodes], 143)
+
+
+def test_only_ranks_that_know_the_token_are_admitted(runs):
+    right, wrong = {"MTDIST_TOKEN": "open sesame"}, {"MTDIST_TOKEN": "open barley"}
+    node0 = runs.node(0, *ONE_UPDATE, env=right)
+    strangers = [runs.node(1, *ONE_UPDATE), runs.node(1, *ONE_UPDATE, env=wrong), join(runs)]
+    assert all("MTDIST_TOKEN differs" in node.stderr for node in finish(strangers, 4))
+    assert not (runs.folder / "cache").exists()
+    finish([node0, join(runs, env=right)])
+    assert node0.stdout.count("turned away") == 3
+    written = (path.read_bytes() for path in runs.folder.rglob("*") if path.is_file())
+    assert not any(b"sesame" in content for content in written)
+
+
+def test_everything_listens_on_the_rendezvous_address_only(runs):
+    node0, _ = runs.pair(env=(inject(step="hang", at_updates=[1]), None))
+    node0.wait_for("hanging")
+    processes = [psutil.Process(node0.popen.pid), *node0.children()]
+    listeners = [c.laddr for p in processes for c in p.net_connections() if c.status == "LISTEN"]
+    assert len(listeners) >= 2, "the coordinator and the store"
+    assert {listener.ip for listener in listeners} == {"127.0.0.1"}
+
+
+def test_an_endless_message_ends_its_connection_and_nothing_else(runs):
+    node0 = runs.node(0, *ONE_UPDATE)
+    node0.wait_for("waiting for rank 1")
+    with socket.create_connection(("127.0.0.1", runs.port), timeout=60) as client:
+        with suppress(ConnectionError):
+            client.sendall(b"[" * 4 * messages.MAX_MESSAGE_BYTES)
+        node0.wait_for("turned away")
+    finish([node0, runs.node(1, *ONE_UPDATE)])
+
+
+@contextmanager
+def mock_node0(runs, offer, content=b"", knows_token=True):
+    """Speaks the protocol as far as the offer, and answers every fetch with `content`."""
+
+    def serve(server):
+        with (
+            suppress(OSError),
+            server.accept()[0] as connection,
+            connection.makefile("rb") as lines,
+        ):
+            server.close()
+            mine = messages.Greeting(nonce="0")
+            for message in map(messages.decode, lines):
+                match message:
+                    case messages.Greeting():
+                        role = "node0" if knows_token else "stranger"
+                        replies = [mine, handshake._proof(role, message, mine)]
+                    case messages.Endpoint():  # its own listener will do for the path check
+                        replies = [message, messages.PathResult(fault=None)]
+                    case messages.JoinRequest():
+                        connection.sendall(json.dumps({"kind": "offer", **offer}).encode() + b"\n")
+                        replies = []
+                    case messages.Fetch():
+                        replies = [messages.Chunk(data=content)]
+                    case messages.SeatRequest():
+                        replies = [messages.Seat(first_rank=1, count=1)]
+                    case _:
+                        replies = []
+                connection.sendall(b"".join(map(messages.encode, replies)))
+
+    with socket.create_server(("127.0.0.1", runs.port)) as server:
+        server.settimeout(60)
+        thread = threading.Thread(target=serve, args=[server], daemon=True)
+        thread.start()
+        yield
+        thread.join(60)
+
+
+def offered(name, content=b"data", size=None):
+    digest = hashlib.sha256(content).hexdigest()
+    return {
+        "options": {},
+        "files": [{"name": name, "size": size or len(content), "sha256": digest}],
+    }
+
+
+def written_files(runs):
+    return [p for p in runs.folder.rglob("*") if p.is_file() and not p.name.startswith("process")]
+
+
+@pytest.mark.parametrize("name", ["../../outside", "{folder}/outside", "..", "a\\..\\b"])
+def test_a_file_name_cannot_leave_the_cache(runs, name):
+    with mock_node0(runs, offered(name.format(folder=runs.folder)), b"data"):
+        assert "does not speak mtdist's protocol" in join(runs).finish(4).stderr
+    assert written_files(runs) == []
+
+
+@pytest.mark.parametrize(
+    ("offer", "message"),
+    [(offered("file"), "fails its checksum"), (offered("file", size=2**62), "MB free")],
+)
+def test_a_file_that_is_not_as_offered_is_not_kept(runs, offer, message):
+    with mock_node0(runs, offer, b"not the data"):
+        assert message in join(runs).finish(3).stderr
+    assert written_files(runs) == []
+
+
+def test_a_node0_that_cannot_prove_itself_is_left(runs):
+    with mock_node0(runs, offered("file"), knows_token=False):
+        assert "does not know this node's MTDIST_TOKEN" in join(runs).finish(4).stderr
+
+
+def test_node0_has_no_say_in_where_a_newcomer_writes(runs):
+    finish([runs.node(0, *ONE_UPDATE, "--log-format", "json", save_dir="first"), join(runs)])
+    config = load_config(runs.folder / "joined" / "config.yaml")
+    assert (str(config.checkpoints.save_dir), config.data_bin.data.parts[0]) == ("joined", "cache")
+    assert config.log.log_format == "json"
+    assert len(records(runs.folder / "first", "start")) == 1
