@@ -9,26 +9,12 @@ if (($# < 2)); then
     sed -n '2,5s/^# //p' "$0" >&2
     exit 2
 fi
-if [[ -z ${MTDIST_IN_NAMESPACE:-} ]]; then
-    MTDIST_IN_NAMESPACE=1 exec unshare --map-root-user --net --mount "$0" "$@"
-fi
+# shellcheck source=benchmarks/two_hosts.sh
+source "$(dirname "${BASH_SOURCE[0]}")/two_hosts.sh"
 
-root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-mkdir -p "$2"
+mkdir -p "$2/node0" "$2/node1"
 raw=$(realpath "$1") work=$(realpath "$2")
 shift 2
-export PATH=$root/.venv/bin:$PATH:/usr/sbin
-
-mount -t tmpfs tmpfs /run # where `ip netns` keeps its names
-ip netns add node0
-ip netns add node1
-ip link add cable0 netns node0 type veth peer name cable1 netns node1
-for rank in 0 1; do
-    mkdir -p "$work/node$rank"
-    ip -n "node$rank" address add "203.0.113.$((rank + 1))/24" dev "cable$rank"
-    ip -n "node$rank" link set "cable$rank" up
-    ip -n "node$rank" link set lo up
-done
 
 # Runs a command on a host, where the work folder shows only that host's own files.
 on() {
@@ -41,8 +27,7 @@ run_node() {
     shift
     on "$node" mtdist preprocess -s en -t de --trainpref "$raw/train" --validpref "$raw/val" \
         --testpref "$raw/test_2016_flickr" --spm-vocab-size 8000 --joined-dictionary
-    on "$node" env MTDIST_NODE0_ADDRESS=203.0.113.1 MTDIST_DATA=data-bin \
-        "$root/scripts/train_multinode.sh" "$node" "$@"
+    on "$node" env MTDIST_DATA=data-bin "$root/scripts/train_multinode.sh" "$node" "$@"
 }
 
 run_node node1 "$@" >"$work/node1.log" 2>&1 &

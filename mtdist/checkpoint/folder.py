@@ -45,7 +45,8 @@ class SaveFolder:
                 return
             self._lock.truncate(0)
             self._lock.write(owner.encode())
-            for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
+            # What a kill during a save leaves: our temporary files, and safetensors' own.
+            for leftover in [*self.path.glob(f".*{PARTIAL_SUFFIX}"), *self.path.glob(".tmp??????")]:
                 if leftover.is_file():
                     leftover.unlink()
         except OSError as error:

@@ -109,5 +109,6 @@ def _route_to(host: str) -> tuple[str | None, str | None]:
             source = probe.getsockname()[0]
     except OSError:
         return None, None
-    owners = (name for name, addresses in addresses_by_interface().items() if source in addresses)
+    entries = psutil.net_if_addrs().items()
+    owners = (name for name, listed in entries if any(e.address == source for e in listed))
     return source, next(owners, None)

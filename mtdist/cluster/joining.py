@@ -135,12 +135,13 @@ async def _fetch(files: Sequence[OfferedFile], folder: Path, channel: Channel) -
                 received += len(data)
                 if received == total or time.monotonic() - reported > _PROGRESS_SECONDS:
                     reported = time.monotonic()
+                    speed = received / 1e6 / (reported - started)
                     logger.info(
                         f"fetched {received / 1e6:,.1f} of {total / 1e6:,.1f} MB "
-                        f"({received / total:.0%}, {received / 1e6 / (reported - started):.1f} MB/s)"
+                        f"({received / total:.0%}, {speed:.1f} MB/s)"
                     )
             if digest.hexdigest() != offered.sha256:
-                raise DataError(f"{offered.name} fails its checksum. Did it change on node0?")
+                raise DataError(f"{offered.name} fails its checksum. Has it changed?")
 
 
 def _describe(path: Path) -> OfferedFile:

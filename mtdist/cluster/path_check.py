@@ -68,14 +68,25 @@ async def _pass_payload(target: Endpoint) -> PathFault | None:
             writer.write(ticket)
             if await asyncio.wait_for(reader.readexactly(len(ticket)), _STALL_SECONDS) == ticket:
                 fault = "stalled"
-                writer.write(bytes(_PAYLOAD_BYTES))
-                # A slow link may take its time, as long as something keeps arriving.
-                for _ in range(_PAYLOAD_BYTES // 1024):
-                    await asyncio.wait_for(reader.readexactly(1024), _STALL_SECONDS)
+                # One full packet goes first: virtual links pass a burst of them as one piece.
+                packet = writer.get_extra_info("socket").getsockopt(
+                    socket.IPPROTO_TCP, socket.TCP_MAXSEG
+                )
+                for size in (packet, _PAYLOAD_BYTES - packet):
+                    writer.write(bytes(size))
+                    await _read_while_it_flows(reader, size)
                 return None
         finally:
             writer.transport.abort()
     return fault
+
+
+async def _read_while_it_flows(reader: asyncio.StreamReader, size: int) -> None:
+    """A slow link may take its time, as long as something keeps arriving."""
+    while size:
+        if not (data := await asyncio.wait_for(reader.read(size), _STALL_SECONDS)):
+            raise EOFError
+        size -= len(data)
 
 
 def _diagnosis(fault: PathFault, dialler: Endpoint, target: Endpoint) -> str:

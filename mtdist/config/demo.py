@@ -1,6 +1,5 @@
 """Options of `mtdist demo`."""
 
-
 from mtdist.config.options import UserPath, section
 
 

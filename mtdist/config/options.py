@@ -51,7 +51,10 @@ class Option:
 
     @property
     def help(self) -> str:
-        return " ".join((self.field.description or "").split())
+        # pydantic reads only the docstrings in a class's own body.
+        bases = (_fields(base) for base in self.section.__mro__ if dataclasses.is_dataclass(base))
+        texts = (fields[self.name].description for fields in bases if self.name in fields)
+        return " ".join(next(filter(None, texts), "").split())
 
 
 def _split_commas(value: object) -> object:
@@ -73,7 +76,9 @@ PER_NODE = Flag(per_node=True)
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def section(cls: type[T]) -> type[T]:
     """Make a validated, frozen dataclass. The docstring under each field is its help text."""
-    rules = pydantic.ConfigDict(use_attribute_docstrings=True, extra="forbid", allow_inf_nan=False)
+    rules = pydantic.ConfigDict(
+        use_attribute_docstrings=True, extra="forbid", validate_default=True, allow_inf_nan=False
+    )
     return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=rules)  # type: ignore[return-value]
 
 

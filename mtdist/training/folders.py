@@ -45,7 +45,8 @@ def synchronize(folder: SaveFolder, group: Group, heartbeat: Callable[[], None])
         if others := folder.checkpoints():
             raise DataError(
                 f"A new run would overwrite {others[0]}, and there is no {LAST} to resume from.\n"
-                f"Copy it to {folder.file(LAST).name} to go on from it, or choose another --save-dir."
+                f"Copy it to {folder.file(LAST).name} to go on from it, or choose another "
+                "--save-dir."
             )
         return False
     held_best, _ = _survey(folder, BEST, group)

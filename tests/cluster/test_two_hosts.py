@@ -102,7 +102,7 @@ def test_a_firewall_that_opens_only_the_rendezvous_port(hosts, start_both, verdi
         0,
         "nft add table ip wall",
         "nft 'add chain ip wall in { type filter hook input priority 0; }'",
-        f"nft 'add rule ip wall in iifname cable0 tcp flags syn / syn,ack tcp dport != 29500 {verdict}'",
+        f"nft 'add rule ip wall in tcp flags syn / syn,ack tcp dport != 29500 {verdict}'",
     )
     assert_both_stop_with(start_both(), "a firewall blocks", "net.ipv4.ip_local_port_range")
 

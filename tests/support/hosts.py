@@ -53,6 +53,8 @@ class TwoHosts:
             f"ip link set {port} master switch up",
         )
         self.run(host, f"ip address add {address} dev {cable}", f"ip link set {cable} up")
+        # The kernel takes up to a second to see that a cable is plugged in.
+        self.run(host, f"until ip link show {cable} | grep -q 'state UP'; do sleep 0.05; done")
 
     def set_names(self, host, *lines):
         file = self._folder / f"hosts{host}"
@@ -67,8 +69,13 @@ class TwoHosts:
 
     def on(self, host):
         """The prefix that runs a command on a host."""
-        target = ("--target", str(self._holders[host].popen.pid), f"--wd={self._folder}")
-        return ["nsenter", *target, "--user", "--net", "--mount", "--preserve-credentials"]
+        enter = (
+            "nsenter",
+            "--target",
+            str(self._holders[host].popen.pid),
+            "--preserve-credentials",
+        )
+        return [*enter, "--user", "--net", "--mount", "env", f"--chdir={self._folder}"]
 
     def run(self, host, *commands):
         command = [*self.on(host), "sh", "-c", " && ".join(commands)]
