@@ -86,6 +86,14 @@ def test_a_hang_on_one_rank_is_ended_by_its_supervisor(runs):
         assert "--no-fallback forbids" in node.stderr
 
 
+def test_torchs_own_refusal_to_start_nccl_ends_over_gloo(runs):
+    real = inject(nccl="real") | {"CUDA_VISIBLE_DEVICES": ""}
+    finish(runs.pair("--max-update", 1, env=(real, real)))
+    (start,) = records(runs.folder / "node0", "start")
+    assert start["backend"] == "gloo"
+    assert re.search("doesn't have NCCL built in|no GPUs found", start["reason"])
+
+
 def test_a_node_without_nccl_takes_all_to_gloo(runs):
     flags = ("--distributed-backend", "nccl", "--max-update", 1)
     nodes = finish(runs.pair(*flags, env=(HEALTHY, None)))

@@ -16,7 +16,8 @@ from tests.support.faults import fake_nccl
 
 def install(nccl=None, step=None, at_updates=(), once=False, precisions=None, torch_version=None):
     """
-    nccl: pretend to have NCCL, with these arguments for `fake_nccl.install`.
+    nccl: pretend to have NCCL, with these arguments for `fake_nccl.install`; or "real",
+        to let torch try its own on the CPU.
     step: the name of what goes wrong in the steps that follow `at_updates` finished updates.
     once: only the first worker to get there meets it.
     precisions: what the device claims to be fast in.
@@ -26,6 +27,7 @@ def install(nccl=None, step=None, at_updates=(), once=False, precisions=None, to
         mtdist.cluster.backend.library_versions = lambda device: {"torch": torch_version}
     if nccl is not None:
         mtdist.cluster.backend.why_no_nccl = lambda device: None
+    if isinstance(nccl, dict):
         fake_nccl.install(**nccl)
     if precisions:
         mtdist.model.device.fast_precisions = lambda device: precisions
