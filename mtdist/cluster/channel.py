@@ -48,7 +48,8 @@ class Channel:
     async def receive(self) -> Message:
         while True:
             try:
-                async with asyncio.timeout(self._peer_timeout):
+                # A process that was paused must not take itself for lost.
+                async with asyncio.timeout(self._peer_timeout if self.peer_host else None):
                     line = await self._reader.readuntil()
                 message = decode(line)
             except TimeoutError:

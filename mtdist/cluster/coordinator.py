@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from mtdist.cluster.channel import Channel, ChannelLostError
+from mtdist.cluster.interfaces import is_own_address
 from mtdist.cluster.job import Job
 from mtdist.cluster.ladder import Ladder
 from mtdist.cluster.messages import Abort, Ended, Exit, Ready, Start
@@ -95,7 +96,8 @@ class Coordinator:
         if holder := self._members.get(rank):
             raise ClusterError(
                 f"Rank {rank} is claimed twice, from {holder.channel.peer_host or 'node0'} and "
-                f"from {channel.peer_host}. Give each node its own --distributed-rank."
+                f"from {channel.peer_host}.\nGive each node its own --distributed-rank, and mind "
+                "that a node takes a rank for each GPU unless --nprocs-per-node says otherwise."
             )
         if self.has_ended:
             return
@@ -174,7 +176,7 @@ class Coordinator:
         self.has_started = True
         channels = [member.channel for _, member in sorted(team.items())]
         # Ranks on node0's own machine need the route to a rank that is not.
-        remote = next((c.peer_host for c in channels if c.peer_host != c.local_host), None)
+        remote = [c.peer_host for c in channels if c.peer_host and not is_own_address(c.peer_host)]
         for channel in channels:
             start = Start(
                 generation=generation,
@@ -182,7 +184,7 @@ class Coordinator:
                 reason=self._ladder.reason,
                 warnings=_version_warnings(workers),
                 store_port=workers[0].store_port,
-                peer_host=remote if channel.peer_host == channel.local_host else None,
+                peer_host=remote[0] if remote and channel.peer_host not in remote else None,
             )
             channel.send(start)
 

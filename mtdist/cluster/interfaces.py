@@ -74,6 +74,11 @@ def open_listener(host: str, port: int = 0) -> socket.socket:
     return socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=host == "::")
 
 
+def is_own_address(host: str) -> bool:
+    own = (address for listed in addresses_by_interface().values() for address in listed)
+    return ipaddress.ip_address(host).is_loopback or host in own
+
+
 def mtu_of(name: str) -> int:
     return psutil.net_if_stats()[_device_name(name)].mtu
 

@@ -20,6 +20,7 @@ _BLAME_ORDER: tuple[Cause, ...] = ("error", "lost", "killed", "backend", "finish
 
 # What a rank sees when another rank's worker has ended.
 _ECHO = re.compile(r"(closed|reset) by (remote )?peer|remote process exited|Broken pipe")
+_TIMEOUT = re.compile(r"Timed out waiting|collective operation timeout")
 
 
 class Ladder:
@@ -46,8 +47,7 @@ class Ladder:
         self.rung, self.reason = "gloo", reason
 
     def after(self, outcomes: Mapping[int, Ended]) -> Restart | Exit:
-        rank = min(outcomes, key=lambda rank: (_blame_order(outcomes[rank]), rank))
-        blamed = outcomes[rank]
+        rank, blamed = _blame(outcomes)
         who = f"rank {rank}: " if self._world_size > 1 else ""
         if blamed.cause == "finished":
             return Exit(exit_code=blamed.exit_code, reason=blamed.detail)
@@ -82,8 +82,21 @@ class Ladder:
         return Restart(reason=f"{self.reason}. All ranks fall back to {RUNG_NAMES[self.rung]}.")
 
 
-def _blame_order(outcome: Ended) -> tuple[int, bool]:
-    return _BLAME_ORDER.index(outcome.cause), bool(_ECHO.search(outcome.detail))
+def _blame(outcomes: Mapping[int, Ended]) -> tuple[int, Ended]:
+    """The outcome that best explains the others."""
+
+    def order(rank: int) -> tuple[int, bool, int]:
+        outcome = outcomes[rank]
+        return _BLAME_ORDER.index(outcome.cause), bool(_ECHO.search(outcome.detail)), rank
+
+    rank = min(outcomes, key=order)
+    blamed = outcomes[rank]
+    # The rank that times out is the one that waited; the one that hung has to be aborted.
+    silent = [str(r) for r, outcome in sorted(outcomes.items()) if outcome.cause == "aborted"]
+    if silent and blamed.cause == "backend" and _TIMEOUT.search(blamed.detail):
+        detail = f"rank {', '.join(silent)} did not respond: {blamed.detail}"
+        blamed = blamed.model_copy(update={"detail": detail})
+    return rank, blamed
 
 
 def _give_up(reason: str) -> Exit:

@@ -40,8 +40,8 @@ _CUDA_FAILURE = re.compile(r"CUDA error|CUDA out of memory|device-side assert")
 _NOT_THE_LINK = re.compile(r"NCCL error: (unhandled cuda error|invalid argument)")
 # The first that matches applies, so NCCL's own warnings come before its error codes.
 _PLAIN_WORDS = {
-    r"/dev/shm|[Ss]hared memory": "NCCL ran out of shared memory. /dev/shm here has {shm}; in "
-    "Docker, pass --shm-size=1g",
+    r"/dev/shm|[Ss]hared memory|Bus error": "NCCL probably ran out of shared memory. /dev/shm "
+    "here has {shm} free; in Docker, pass --shm-size=1g",
     r"ibv_(reg_mr|create_cq|create_qp)": "InfiniBand could not pin memory. The memlock limit here "
     "is {memlock}; raise it with 'ulimit -l unlimited' or Docker's --ulimit memlock=-1",
     r"NET/IB|ibv_": "InfiniBand or RoCE does not work between these nodes",
@@ -92,8 +92,12 @@ def failure_in(text: str) -> str | None:
     complaint = next((line for line in text.splitlines() if _COMPLAINT.search(line)), None)
     if complaint is None or is_cuda_failure(text):
         return None
-    failure = re.sub(r"^.*NCCL error(?: in: \S+,|:)", "NCCL error:", complaint).strip()
-    if warnings := re.findall(r"(?:Last error:\n?|NCCL WARN ) *(\S.*)", text):
+    return explain(re.sub(r"^.*NCCL error(?: in: \S+,|:)", "NCCL error:", complaint).strip(), text)
+
+
+def explain(failure: str, log: str) -> str:
+    """Add NCCL's last warning in `log` to the account of a failure, and say what they mean."""
+    if warnings := re.findall(r"(?:Last error:\n?|NCCL WARN ) *(\S.*)", log):
         failure += f"; NCCL's last warning: {warnings[-1]}"
     for pattern, sense in _PLAIN_WORDS.items():
         if re.search(pattern, failure):

@@ -29,7 +29,7 @@ class Placement:
     nominal_world_size: int
     """The world size as typed, or its default. It sets the size of an update."""
     rendezvous: Address | None = None
-    """None if all ranks are local."""
+    """None if no other process could take part."""
     first_local_rank: int = 0
     """Not 0 if a launcher started this process as one of several on the node."""
 
@@ -65,7 +65,7 @@ def place_ranks(config: ClusterConfig, gpus: int, default_count: int | None = No
         count = 1  # a launcher starts each rank's process itself
     count = count or max(1, min(default_count, world_size - rank))
     placement = _checked(world_size, rank, count, local_rank or 0)
-    if count == world_size:
+    if world_size == 1:
         return placement
     address = _under_torchrun(config, rank) if method == FROM_ENVIRONMENT else Address.parse(method)
     return dataclasses.replace(placement, rendezvous=address)

@@ -33,6 +33,7 @@ MAX_ABORT_SECONDS = _ABORT_GRACE_SECONDS + 3 * _KILL_SECONDS
 # Lets a collective's own timeout, which has the better message, fire first.
 _TIMEOUT_GRACE_SECONDS = 5
 _MIN_LOAD_SECONDS = 300
+_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _STDERR_TAIL_CHARACTERS = 2**15
 # Or the store warns about every peer that has no reverse DNS entry.
 _ENVIRONMENT = {"TORCH_CPP_LOG_LEVEL": "ERROR"}
@@ -42,6 +43,13 @@ def stop_signals() -> list[signal.Signals]:
     """The signals that ask a run to save and stop. Under nohup, a closed terminal does not."""
     hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGINT, signal.SIGTERM, *hangup]
+
+
+def _stuck(symptom: str) -> Ended:
+    detail = (
+        f"the worker on {socket.gethostname()} {symptom}.\nCheck nvidia-smi and the disks there."
+    )
+    return Ended(cause="error", detail=detail, exit_code=ClusterError.exit_code)
 
 
 class WorkerProcess:
@@ -64,7 +72,9 @@ class WorkerProcess:
         self._killed_for: Ended | None = None
         self._is_aborting = self._has_saved = False
         self.is_connected = False
-        self._stall_deadline(max(_MIN_LOAD_SECONDS, config.distributed_timeout), "did not load")
+        self._uses_nccl = False
+        seconds = max(_MIN_LOAD_SECONDS, config.distributed_timeout)
+        self._deadline(seconds, _stuck(f"did not load within {seconds:g} s"))
 
     @classmethod
     @asynccontextmanager
@@ -98,6 +108,7 @@ class WorkerProcess:
 
     def start(self, start: Start) -> None:
         self.send(start)
+        self._uses_nccl = start.rung != "gloo"
         seconds = self._config.startup_timeout
         self._stall_deadline(seconds, "did not connect (--startup-timeout)")
 
@@ -134,29 +145,31 @@ class WorkerProcess:
                 await asyncio.wait_for(self._process.wait(), _ABORT_GRACE_SECONDS)
         # A worker that has finished stays until all have: its peers may still be reading from it.
         if (reported is None or reported.cause != "finished") and not await self._reap():
-            reported = self._unkillable()
+            reported = _stuck(f"(pid {self._process.pid}) cannot be killed")
         ended = reported or self._explain_death()
-        return ended.model_copy(update={"connected": self.is_connected, "saved": self._has_saved})
+        facts = {"connected": self.is_connected, "saved": self._has_saved}
+        return ended.model_copy(update={"detail": ended.detail[:MAX_DETAIL_CHARACTERS], **facts})
 
     def _explain_death(self) -> Ended:
         code, stderr = self._process.returncode or 0, self._stderr_tail
         killed_from_outside = code == -signal.SIGKILL and self._killed_for is None
         # NCCL's watchdog aborts the process from a C++ thread, and only stderr says why.
         if not killed_from_outside and (complaint := nccl.failure_in(stderr)):
-            return Ended(cause="backend", detail=complaint[:MAX_DETAIL_CHARACTERS])
+            return Ended(cause="backend", detail=complaint)
         if self._killed_for:
-            return self._killed_for
-        if code < 0:
-            hint = ", perhaps for lack of host memory" if killed_from_outside else ""
-            detail = f"the worker was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
-            return Ended(cause="killed", detail=detail)
-        last_line = stderr.strip().rpartition("\n")[2][:MAX_DETAIL_CHARACTERS]
-        detail = f"the worker exited with status {code}: {last_line}"
-        return Ended(cause="error", detail=detail, exit_code=MtdistError.exit_code)
-
-    def _unkillable(self) -> Ended:
-        detail = f"the worker (pid {self._process.pid}) cannot be killed. Check the GPU and disks."
-        return Ended(cause="error", detail=detail, exit_code=ClusterError.exit_code)
+            explained = nccl.explain(self._killed_for.detail, stderr)
+            return self._killed_for.model_copy(update={"detail": explained})
+        if code >= 0 or nccl.is_cuda_failure(stderr):
+            lines = stderr.strip().splitlines() or [""]
+            cause = next(filter(nccl.is_cuda_failure, lines), lines[-1])
+            detail = f"the worker exited with status {code}: {cause}"
+            return Ended(cause="error", detail=detail, exit_code=MtdistError.exit_code)
+        detail = f"the worker was ended by signal {-code} ({signal.strsignal(-code)})"
+        # Until the group is connected, nothing but NCCL is running that could crash.
+        if self._uses_nccl and not self.is_connected and -code in _CRASH_SIGNALS:
+            return Ended(cause="backend", detail=nccl.explain(detail, stderr))
+        hint = ", perhaps for lack of host memory" if killed_from_outside else ""
+        return Ended(cause="killed", detail=detail + hint)
 
     def _stall_deadline(self, seconds: float, failure: str) -> None:
         detail = f"after {seconds:g} s, the worker {failure}"

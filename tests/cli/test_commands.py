@@ -27,8 +27,6 @@ def test_each_command_has_a_dashed_name_and_helps_without_torch(processes, comma
 @pytest.mark.parametrize(
     ("command", "exit_code", "message"),
     [
-        ("", 2, "usage: mtdist COMMAND"),
-        ("trian", 2, "no command 'trian'"),
         ("train", 2, "--data is required"),
         ("train {data} --learning-rat 1", 2, "Did you mean '--learning-rate'"),
         ("train {data} --encoder-embed-dim 100", 2, "cannot be split"),
@@ -60,6 +58,11 @@ def test_bad_input_gets_a_few_lines_and_leaves_nothing(
     assert message in result.stderr
     assert len(result.stderr.splitlines()) <= 10
     assert {path.stem for path in tmp_path.iterdir()} == {"process0"}
+
+
+@pytest.mark.parametrize("arguments", [(), ("trian",)])
+def test_a_missing_or_unknown_command_prints_the_usage(processes, arguments):
+    assert "usage: mtdist COMMAND" in processes.mtdist(*arguments).finish(2).stderr
 
 
 def test_the_public_api_is_all_there():

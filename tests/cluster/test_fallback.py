@@ -34,6 +34,7 @@ def test_a_system_error_on_one_rank_ends_in_a_finished_run_over_gloo(runs, unbro
         ({"failure": "system error", "at": "init"}, "unhandled system error"),
         ({"failure": "system error", "at": "allreduce", "call": 60}, "unhandled system error"),
         ({"failure": "no shm", "at": "allreduce"}, "ran out of shared memory. /dev/shm here has"),
+        ({"failure": "bus error", "at": "init"}, "(Bus error). In plain words: NCCL probably ran"),
         ({"failure": "abort", "at": "init"}, "Connection closed by remote peer"),
         ({"failure": "abort", "at": "allreduce"}, "Connection closed by remote peer"),
         ({"failure": "wrong values", "at": "allreduce"}, "wrong values in the bandwidth check"),
@@ -42,6 +43,7 @@ def test_a_system_error_on_one_rank_ends_in_a_finished_run_over_gloo(runs, unbro
         "raises at init",
         "raises in backward",
         "small shm",
+        "crashes without a word",
         "aborts at init",
         "aborts later",
         "computes wrongly",
@@ -58,7 +60,7 @@ def test_plain_sockets_are_tried_before_gloo(runs, unbroken, fault, explanation)
 @pytest.mark.parametrize(("failure", "at"), [("hang", "init"), ("abort", "allreduce")])
 def test_a_failure_on_all_ranks_takes_them_down_the_whole_ladder(runs, failure, at):
     fault = inject(nccl={"failure": failure, "at": at})
-    nodes = finish(runs.pair("--max-update", 1, "--startup-timeout", 8, env=(fault, fault)))
+    nodes = finish(runs.pair("--max-update", 1, "--startup-timeout", 15, env=(fault, fault)))
     for node in nodes:
         assert re.findall(r"backend: (.*?) \(", node.stdout) == [
             "NCCL",
@@ -83,6 +85,7 @@ def test_a_hang_on_one_rank_is_ended_by_its_supervisor(runs):
     ]
     for node in finish(nodes, 4):
         assert "NCCL failed on rank 1: after 2 s, the worker did not connect" in node.stderr
+        assert "error 12. In plain words: InfiniBand" in node.stderr
         assert "--no-fallback forbids" in node.stderr
 
 

@@ -31,7 +31,7 @@ TASK_A_GPU = SLURM | {"SLURM_NTASKS": "8", "SLURM_PROCID": "6", "SLURM_LOCALID":
         ({}, {"WORLD_SIZE": "2"}, 0, Placement(2, range(2), 2)),
         ({}, TASK_A_GPU, 1, Placement(1, range(1), 1)),
         (EXPLICIT, {}, 0, Placement(8, range(1), 8, NODE0)),
-        (EXPLICIT, {}, 8, Placement(8, range(8), 8)),
+        (EXPLICIT, {}, 8, Placement(8, range(8), 8, NODE0)),
         (EXPLICIT | {"distributed_rank": 4}, {}, 4, Placement(8, range(4, 8), 8, NODE0)),
         (EXPLICIT | {"distributed_rank": 7}, {}, 4, Placement(8, range(7, 8), 8, NODE0)),
         (EXPLICIT | {"distributed_no_spawn": True}, {}, 4, Placement(8, range(1), 8, NODE0)),

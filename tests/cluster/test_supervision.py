@@ -3,8 +3,10 @@
 import os
 import re
 import shutil
+import signal
 import socket
 import sys
+import time
 
 import psutil
 import pytest
@@ -158,6 +160,25 @@ def test_a_worker_without_progress_is_replaced(runs, unbroken):
     assert "the worker made no progress" in result.stdout
     assert [record["num_updates"] for record in records(runs.folder / "run", "start")] == [0, 8]
     assert_same_state(runs.folder / "run", unbroken)
+
+
+def test_a_rank_that_hangs_is_named_by_the_one_that_waits(runs):
+    nodes = [
+        runs.node(0, "--max-restarts", 0, "--distributed-timeout", 10),
+        runs.node(1, "--max-restarts", 0, env=inject(step="hang", at_updates=[1])),
+    ]
+    assert all("rank 1 did not respond: Timed out" in node.stderr for node in finish(nodes, 4))
+
+
+def test_a_pause_longer_than_the_peer_timeout_costs_one_node_nothing(runs):
+    node = runs.alone("--max-update", 0, "--peer-timeout", 2)
+    node.wait_for("train_inner")
+    node.popen.send_signal(signal.SIGSTOP)
+    time.sleep(3)
+    node.popen.send_signal(signal.SIGCONT)
+    node.popen.terminate()
+    assert "The same command resumes" in node.finish(143).stderr
+    assert "lost" not in node.stdout
 
 
 def test_restarts_that_get_nowhere_come_to_an_end(runs):

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.support.hosts import ADDRESSES, CABLES, MIDDLE, TwoHosts, require_namespaces
-from tests.support.processes import ROOT
+from tests.support.processes import MTDIST, ROOT
 from tests.support.runs import RECIPE, assert_same_state, finish, inject, records
 
 ONE_UPDATE = ("--max-update", 1, "--disable-validation")
@@ -71,6 +71,17 @@ def test_untidy_hosts_train_with_no_setting(hosts, start_both, tmp_path):
     )
     finish(start_both(*ONE_UPDATE, node0="node0"))
     assert records(tmp_path / "node1", "start")[0]["interface"] == CABLES[1]
+
+
+def test_a_second_rank_on_node0_is_not_taken_for_the_peer(hosts, processes, toy_bin):
+    hosts.set_names(0, "127.0.1.1 node0")
+    hosts.set_names(1, f"{ADDRESSES[0]} node0")
+    train = (*MTDIST, "train", toy_bin, "--config", RECIPE, *ONE_UPDATE, "--no-save")
+    job = {"MASTER_ADDR": "node0", "MASTER_PORT": "29500", "WORLD_SIZE": "3"}
+    ranks = [
+        processes.start(*hosts.on(r // 2), *train, env=job | {"RANK": str(r)}) for r in range(3)
+    ]
+    assert all("network interface: cable" in rank.stdout for rank in finish(ranks))
 
 
 @pytest.mark.parametrize("node0", ["2001:db8::1", "node0"], ids=["IPv6 only", "dual stack"])

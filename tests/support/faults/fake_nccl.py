@@ -2,6 +2,7 @@
 
 import os
 import resource
+import signal
 import sys
 import threading
 
@@ -73,10 +74,17 @@ def _raise(text):
     raise dist.DistBackendError(text)
 
 
-def _abort(_):
-    print(WATCHDOG_ABORT, file=sys.stderr, flush=True)
+def _crash(number, last_words=""):
+    print(last_words, file=sys.stderr, flush=True)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    os.abort()
+    os.kill(os.getpid(), number)
+
+
+def _hang(_):
+    print(
+        "node1:7:9 [0] NCCL WARN NET/IB : Got completion with error 12", file=sys.stderr, flush=True
+    )
+    threading.Event().wait(600)
 
 
 _FAILURES = {
@@ -90,7 +98,8 @@ _FAILURES = {
     "invalid argument": lambda _: _raise(
         nccl_error("invalid argument", "AllReduce : invalid type")
     ),
-    "abort": _abort,
-    "hang": lambda _: threading.Event().wait(600),
+    "abort": lambda _: _crash(signal.SIGABRT, WATCHDOG_ABORT),
+    "bus error": lambda _: _crash(signal.SIGBUS),
+    "hang": _hang,
     "wrong values": lambda tensors: tensors[0][0].add_(1),
 }
