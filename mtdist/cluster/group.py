@@ -29,6 +29,8 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 _SLOT_BYTES = 1024
 _SLOT_HEADER = struct.Struct("<QQ")  # sequence number, payload length
 _SLOT_PAYLOAD_BYTES = _SLOT_BYTES - _SLOT_HEADER.size
+# Far above any real value. It keeps a garbled length from becoming an allocation.
+_MAX_PAYLOAD_BYTES = 2**31
 
 
 class BackendError(Exception):
@@ -123,6 +125,8 @@ class TorchGroup(Group):
             raise ClusterError(
                 f"The ranks are out of step: they are at all_gather_list calls {list(numbers)}."
             )
+        if max(lengths) > _MAX_PAYLOAD_BYTES:
+            raise ClusterError(f"all_gather_list was offered {max(lengths):,} bytes by one rank.")
         payloads = [slot[_SLOT_HEADER.size :] for slot in slots]
         if (overflow := max(lengths) - _SLOT_PAYLOAD_BYTES) > 0:
             rests = self._all_gather_bytes(payload[_SLOT_PAYLOAD_BYTES:], overflow)

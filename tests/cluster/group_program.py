@@ -5,6 +5,7 @@ import json
 import sys
 from datetime import timedelta
 from typing import get_args
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -45,6 +46,11 @@ group.start_all_reduce = lambda *_: lambda: None
 results["wrong when idle"] = {
     name: measure(Case(name, 1000, 3), once, group, cpu).wrong for name in get_args(Collective)
 }
+with mock.patch("mtdist.cluster.group._MAX_PAYLOAD_BYTES", 5000):
+    try:
+        group.all_gather_list("x" * 5000 * rank)
+    except ClusterError as error:
+        results["absurd"] = str(error)
 group._gathers += rank == 2
 try:
     group.barrier()

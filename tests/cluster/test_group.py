@@ -32,6 +32,10 @@ def test_there_is_no_size_limit(results):
     assert results["around the slot"] == expected
 
 
+def test_an_absurd_length_is_refused_by_all(results):
+    assert "offered 10,002 bytes" in results["absurd"]
+
+
 def test_ranks_that_are_out_of_step_are_told(results):
     assert "out of step" in results["out of step"]
 

@@ -61,7 +61,8 @@ def test_the_python_api(golden, tmp_path):
     translator = mtdist.Translator(path, beam=4, remove_bpe="sentencepiece", cpu=True)
     assert torch.equal(torch.get_rng_state(), random_state)
     source = (golden / "text" / "test.spm.en").read_text().splitlines()[3]
-    wanted = "Fünf Personen, die in der Schnee im Schnee im Hintergrund stehen."
+    generated = (golden / "a" / "generate.beam4.nbest4.detok.txt").read_text().splitlines()
+    wanted = next(line for line in generated if line.startswith("D-3\t")).split("\t")[-1]
     assert translator.translate(iter([source, ""])) == [wanted, ""]
     assert translator.translate([]) == []
     with pytest.raises(TypeError, match="list of sentences"):
