@@ -19,7 +19,9 @@ _NEXT_RUNG: dict[Rung, Rung] = {"nccl": "nccl-socket", "nccl-socket": "gloo"}
 _BLAME_ORDER: tuple[Cause, ...] = ("error", "lost", "killed", "backend", "finished", "aborted")
 
 # What a rank sees when another rank's worker has ended.
-_ECHO = re.compile(r"(closed|reset) by (remote )?peer|remote process exited|Broken pipe")
+_ECHO = re.compile(
+    r"(closed|reset) by (remote )?peer|remote process exited|Broken pipe|got 0 bytes"
+)
 _TIMEOUT = re.compile(r"Timed out waiting|collective operation timeout")
 
 

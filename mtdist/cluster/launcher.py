@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from typing import Any
 
@@ -23,6 +23,8 @@ from mtdist.cluster.worker_process import stop_signals
 from mtdist.errors import InterruptError, error_for
 
 logger = logging.getLogger(__name__)
+
+_SIGNAL_POLL_SECONDS = 0.1
 
 
 def launch(job: Job) -> str:
@@ -43,7 +45,11 @@ def launch(job: Job) -> str:
 
     # On a thread of its own, the loop cannot clash with the caller's, such as Jupyter's.
     with _handling_stop_signals(on_signal), ThreadPoolExecutor(1) as thread:
-        verdict = thread.submit(run_loop).result()
+        running = thread.submit(run_loop)
+        # Handlers run only when this thread wakes, and the kernel may hand a signal to another.
+        while not wait([running], _SIGNAL_POLL_SECONDS).done:
+            pass
+    verdict = running.result()
     if verdict.exit_code:
         raise error_for(verdict.exit_code, verdict.reason)
     return verdict.reason

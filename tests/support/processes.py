@@ -24,7 +24,7 @@ def free_port():
 def wait_until(condition, describe):
     deadline = time.monotonic() + DEADLINE_SECONDS
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"timed out: {describe()}"
+        assert time.monotonic() < deadline, f"timed out: {describe()[-8000:]}"
         time.sleep(0.02)
     return result
 
