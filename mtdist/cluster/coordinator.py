@@ -42,7 +42,8 @@ class Coordinator:
         self._changed = asyncio.Event()
         self._failure: MtdistError | None = None
         self._waiting_since = 0.0
-        self.has_started = self.has_ended = False
+        self.has_started = False
+        self.last_word: Exit | None = None
 
     async def run(self) -> None:
         """Returns once every member has been told to exit."""
@@ -57,7 +58,7 @@ class Coordinator:
                     member.channel.send(verdict)
         except MtdistError as error:
             verdict = Exit(exit_code=error.exit_code, reason=str(error))
-        self.has_ended = True
+        self.last_word = verdict
         for member in self._members.values():
             member.channel.send(verdict)
         # Closing first could reset a connection before its peer has read the verdict.
@@ -66,7 +67,7 @@ class Coordinator:
 
     def fail(self, error: MtdistError) -> None:
         """Stop every rank with this error."""
-        if not self.has_ended:
+        if self.last_word is None:
             self._failure = error
             self._notify()
 
@@ -99,7 +100,8 @@ class Coordinator:
                 f"from {channel.peer_host}.\nGive each node its own --distributed-rank, and mind "
                 "that a node takes a rank for each GPU unless --nprocs-per-node says otherwise."
             )
-        if self.has_ended:
+        if self.last_word:  # the job ended before this rank got in
+            channel.send(self.last_word)
             return
         member = self._members[rank] = _Member(channel)
         self._reserved_until.pop(rank, None)

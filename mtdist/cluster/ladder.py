@@ -22,7 +22,7 @@ _BLAME_ORDER: tuple[Cause, ...] = ("error", "lost", "killed", "backend", "finish
 _ECHO = re.compile(
     r"(closed|reset) by (remote )?peer|remote process exited|Broken pipe|got 0 bytes"
 )
-_TIMEOUT = re.compile(r"Timed out waiting|collective operation timeout")
+_TIMEOUT = re.compile(r"Timed out waiting|Application timeout|collective operation timeout")
 
 
 class Ladder:

@@ -31,7 +31,7 @@ class Reception:
     async def _serve(self, channel: Channel) -> None:
         try:
             # A node that is early for the next job on this port will simply dial again.
-            if not self._coordinator.has_ended:
+            if not (self._coordinator.last_word and channel.peer_host):
                 await self._attend(channel)
         except (ChannelLostError, MtdistError, OSError) as error:
             logger.warning("turned away %s: %s", channel.peer_host, str(error) or "it said nothing")

@@ -104,6 +104,27 @@ def test_a_cause_outranks_its_symptoms(causes, verdict, rung):
     assert ladder.rung == rung
 
 
+@pytest.mark.parametrize(
+    "timeout",
+    [
+        "Timed out waiting 5000ms for recv operation to complete",
+        "Application timeout caused pair closure",
+        "Watchdog caught collective operation timeout",
+    ],
+)
+def test_a_timeout_names_the_rank_that_kept_silent(timeout):
+    ended = {0: Ended(cause="backend", detail=timeout, connected=True), 1: Ended(cause="aborted")}
+    assert "rank 1 did not respond" in Ladder(ClusterConfig(), world_size=2).after(ended).reason
+
+
+@pytest.mark.parametrize(
+    "echo", ["Connection closed by peer", "Connection reset by peer", "Failed to recv, got 0 bytes"]
+)
+def test_the_rank_that_only_saw_its_peer_vanish_is_not_blamed(echo):
+    ended = {rank: Ended(cause="backend", detail=text) for rank, text in enumerate([echo, "oops"])}
+    assert "failed on rank 1: oops" in Ladder(ClusterConfig(), world_size=2).after(ended).reason
+
+
 def test_a_new_checkpoint_earns_new_restarts():
     ladder = Ladder(ClusterConfig(max_restarts=2), world_size=1)
     verdicts = [ladder.after(outcomes("killed", saved=s)) for s in (0, 0, 1, 0, 0)]

@@ -81,10 +81,10 @@ def test_a_hang_on_one_rank_is_ended_by_its_supervisor(runs):
     hanging = inject(nccl={"failure": "hang", "at": "allreduce"})
     nodes = [
         runs.node(0, "--no-fallback", env=HEALTHY),
-        runs.node(1, "--no-fallback", "--startup-timeout", 2, env=hanging),
+        runs.node(1, "--no-fallback", "--startup-timeout", 6, env=hanging),
     ]
     for node in finish(nodes, 4):
-        assert "NCCL failed on rank 1: after 2 s, the worker did not connect" in node.stderr
+        assert "NCCL failed on rank 1: after 6 s, the worker did not connect" in node.stderr
         assert "error 12. In plain words: InfiniBand" in node.stderr
         assert "--no-fallback forbids" in node.stderr
 

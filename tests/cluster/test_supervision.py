@@ -50,6 +50,16 @@ def test_an_interrupt_while_waiting_leaves_no_process(runs, rank):
     assert not any(map(is_running, workers))
 
 
+def test_a_job_that_ends_before_its_own_rank_arrives_still_ends(runs):
+    program = (
+        "import mtdist.cluster.coordinator as c; real = c.Coordinator.run\n"
+        "def run(self): self.fail(c.ClusterError('too early')); return real(self)\n"
+        "c.Coordinator.run = run; import mtdist.__main__"
+    )
+    node = runs.processes.start(sys.executable, "-c", program, "train", runs.data, "--cpu")
+    assert "too early" in node.finish(4).stderr
+
+
 def test_a_taken_port_is_named(runs):
     with socket.create_server(("127.0.0.1", runs.port)):
         assert f"Port {runs.port} is taken" in runs.node(0).finish(4).stderr
@@ -167,7 +177,7 @@ def test_a_rank_that_hangs_is_named_by_the_one_that_waits(runs):
         runs.node(0, "--max-restarts", 0, "--distributed-timeout", 10),
         runs.node(1, "--max-restarts", 0, env=inject(step="hang", at_updates=[1])),
     ]
-    assert all("rank 1 did not respond: Timed out" in node.stderr for node in finish(nodes, 4))
+    assert all("rank 1 did not respond" in node.stderr for node in finish(nodes, 4))
 
 
 def test_a_pause_longer_than_the_peer_timeout_costs_one_node_nothing(runs):
