@@ -1,7 +1,6 @@
 """Runs beside rank 0's supervisor: waits for the ranks, and steps them through generations."""
 
 import asyncio
-import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -48,14 +47,7 @@ class Coordinator:
     async def run(self) -> None:
         """Returns once every member has been told to exit."""
         try:
-            for generation in itertools.count(1):
-                team = await self._gather()
-                verdict = self._ladder.after(await self._run_generation(generation, team))
-                if isinstance(verdict, Exit):
-                    break
-                for member in team.values():
-                    member.ready = member.ended = None
-                    member.channel.send(verdict)
+            verdict = await self._run_generations()
         except MtdistError as error:
             verdict = Exit(exit_code=error.exit_code, reason=str(error))
         self.last_word = verdict
@@ -123,6 +115,18 @@ class Coordinator:
         finally:
             del self._members[rank]
             self._notify()
+
+    async def _run_generations(self) -> Exit:
+        generation = 0
+        while True:
+            generation += 1
+            team = await self._gather()
+            verdict = self._ladder.after(await self._run_generation(generation, team))
+            if isinstance(verdict, Exit):
+                return verdict
+            for member in team.values():
+                member.ready = member.ended = None
+                member.channel.send(verdict)
 
     async def _gather(self) -> dict[int, _Member]:
         """Wait for every rank, or for an error that makes the wait pointless."""
