@@ -15,6 +15,11 @@ COMMANDS = {
     "train": "train a model, on one machine or several",
     "generate": "translate and score a split of a data-bin",
     "translate": "translate plain text",
+    "interactive": "translate text, printing fairseq's S, H, D and P lines",
+    "score": "score translations against references",
+    "validate": "report a checkpoint's loss on splits of a data-bin",
+    "average": "average the weights of several checkpoints",
+    "export": "convert a checkpoint for CTranslate2, Hugging Face or fairseq",
     "join": "join a training run, given only node0's address",
     "bench": "measure the link between ranks, as nccl-tests does",
     "doctor": "check this machine, and try each backend",
@@ -23,7 +28,7 @@ COMMANDS = {
 _USAGE = "\n".join(
     [
         "usage: mtdist COMMAND [flags]\n",
-        *(f"  {command:12}{summary}" for command, summary in COMMANDS.items()),
+        *(f"  {command:13}{summary}" for command, summary in COMMANDS.items()),
         "\n'mtdist COMMAND --help' lists a command's flags.",
     ]
 )

@@ -1,6 +1,7 @@
 """Sections and option types that several commands share."""
 
 import codecs
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, NonNegativeInt
@@ -41,13 +42,22 @@ class DataBinConfig:
     """Data."""
 
     data: Annotated[UserPath, Flag(positional=True, per_node=True)]
-    """The data-bin folder that preprocess wrote. Usually given as the first argument."""
+    """The data-bin folder that preprocess wrote. Usually given as the first argument. DIR1:DIR2
+    trains on one of them in each epoch, in turn, and takes the other splits from the first."""
     source_lang: Annotated[Language | None, Flag(aliases=("-s",), per_node=True)] = None
     """The language to translate from. By default it is read from the file names."""
     target_lang: Annotated[Language | None, Flag(aliases=("-t",), per_node=True)] = None
     """The language to translate into. By default it is read from the file names."""
     task: Literal["translation"] = "translation"
     """fairseq's name for what mtdist does."""
+
+    @property
+    def shards(self) -> list[Path]:
+        if self.data.is_dir():  # a folder's own name may hold a colon
+            return [self.data]
+        return [Path(part).expanduser() for part in str(self.data).split(":") if part] or [
+            self.data
+        ]
 
 
 @section

@@ -43,10 +43,13 @@ class ParallelCorpus:
 
 class DataBin:
     def __init__(
-        self, config: DataBinConfig, default_languages: tuple[str, str] | None = None
+        self,
+        config: DataBinConfig,
+        default_languages: tuple[str, str] | None = None,
+        shard: int = 0,
     ) -> None:
         """Languages that `config` leaves open are the default ones, or are read from file names."""
-        self.folder = config.data
+        self.folder = config.shards[shard]
         if not self.folder.is_dir():
             raise DataError(
                 f"There is no data-bin folder at {self.folder}. "
