@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs real fairseq 0.12.2 in an environment of its own: the benchmarks' baseline.
+# Installs real fairseq 0.12.2 in an environment of its own: a test oracle and the benchmarks' baseline.
 # Usage: scripts/fairseq_env.sh [DIR]   (default: .venv-fairseq; needs Python 3.11 and g++)
 set -euo pipefail
 

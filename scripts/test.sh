@@ -1,10 +1,16 @@
 #!/usr/bin/env bash
 # Installs what it needs into .venv, then runs every check. Arguments go to pytest.
+# With --fairseq first, it installs real fairseq too, and runs only the tests that drive it.
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/install.sh dev
 export PATH=$PWD/.venv/bin:$PATH
+
+if [[ ${1:-} == --fairseq ]]; then
+    scripts/fairseq_env.sh "${MTDIST_FAIRSEQ_ENV:-.venv-fairseq}"
+    exec pytest --numprocesses 2 -m fairseq "${@:2}"
+fi
 
 ruff check
 ruff format --check
