@@ -7,8 +7,10 @@ from itertools import chain
 from pathlib import Path
 
 from mtdist.config.preprocess import PreprocessConfig
-from mtdist.data.data_bin import dictionary_path, split_prefix, subwords_path
-from mtdist.data.indexed import write_indexed
+from mtdist.data.data_bin import dictionary_path, subwords_path
+from mtdist.data.index_formats import TokenCoding
+from mtdist.data.indexed import Block, write_indexed
+from mtdist.data.split_files import split_prefix
 from mtdist.errors import DataError
 from mtdist.files import staged_folder
 from mtdist.text.dictionary import UNK, Dictionary
@@ -32,7 +34,8 @@ def preprocess(config: PreprocessConfig) -> None:
             for name, files in splits.items():
                 prefix = split_prefix(staging, name, vocabularies.languages, vocabulary.language)
                 chunks = _encode(files[side], vocabulary, config)
-                write_indexed(prefix, chunks, len(vocabulary.dictionary))
+                coding = TokenCoding.fairseqs("mmap", len(vocabulary.dictionary))
+                write_indexed(prefix, map(Block.of, chunks), coding)
     logger.info("Wrote preprocessed data to %s", config.destdir)
 
 

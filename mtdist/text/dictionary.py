@@ -11,6 +11,7 @@ SPECIAL_SYMBOLS = ("<s>", "<pad>", "</s>", "<unk>")
 BOS, PAD, EOS, UNK = range(len(SPECIAL_SYMBOLS))
 
 _OVERWRITE = " #fairseq:overwrite"
+_FILLER = "madeupword"
 
 
 class Dictionary:
@@ -38,7 +39,7 @@ class Dictionary:
         if max_size > 0:
             del entries[max(0, max_size - len(SPECIAL_SYMBOLS)) :]
         missing = -(len(SPECIAL_SYMBOLS) + len(entries)) % padding_factor
-        fillers = (f"madeupword{index:04d}" for index in itertools.count())
+        fillers = (f"{_FILLER}{index:04d}" for index in itertools.count())
         unused = (filler for filler in fillers if filler not in counts)
         return cls(entries + [(next(unused), 0) for _ in range(missing)])
 
@@ -92,6 +93,13 @@ class Dictionary:
                 mine, theirs = ("missing" if s is None else repr(s) for s in (mine, theirs))
                 return f"id {index} is {mine} in the first and {theirs} in the second"
         return None
+
+    def first_conflict(self, other: "Dictionary") -> str | None:
+        """Why `other` would misread these ids. It may add symbols, also in place of fillers."""
+        end = len(self._entries)
+        while end and self._entries[end - 1][0].startswith(_FILLER):
+            end -= 1
+        return Dictionary(self._entries[:end]).first_difference(Dictionary(other._entries[:end]))
 
     def __len__(self) -> int:
         return len(self.symbols)

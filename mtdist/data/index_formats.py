@@ -1,0 +1,161 @@
+"""The two layouts of fairseq's `.idx` files: mmap, and the older one of lazy and cached."""
+
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mtdist.errors import DataError
+
+LENGTH = np.dtype("<i4")
+
+_LONG = np.dtype("<i8")
+_VERSION = 1
+_TOKEN_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_MMAP_MAGIC = b"MMIDIDX\0\0"
+_MMAP_HEADER = struct.Struct("<9sQBQ")  # magic, version, type code, sentences
+_LAZY_MAGIC = b"TNTIDX\0\0"
+_LAZY_HEADER = struct.Struct("<8s5Q")  # magic, version, type code, its bytes, sentences, lengths
+_CHUNK = 2**18  # items held at once by a pass over a whole file
+
+
+class DamagedIndexError(DataError):
+    """Says what is wrong. The caller knows with which file."""
+
+
+@dataclass(frozen=True)
+class TokenCoding:
+    """How a `.bin` holds its ids."""
+
+    type_code: int
+    is_lazy: bool = False
+
+    @classmethod
+    def fairseqs(cls, dataset_impl: str, dictionary_size: int) -> "TokenCoding":
+        """What fairseq's preprocess chooses."""
+        if dataset_impl == "mmap":
+            return cls(8 if dictionary_size < 65500 else 9)
+        return cls(4, is_lazy=True)
+
+    @property
+    def type(self) -> np.dtype[Any]:
+        return np.dtype(_TOKEN_TYPES[self.type_code])
+
+    @property
+    def first_id(self) -> int:
+        """The older format counts from one, as Lua does."""
+        return int(self.is_lazy)
+
+    @property
+    def offset_unit(self) -> int:
+        """What a token adds to an offset: mmap counts bytes, and the older format tokens."""
+        return 1 if self.is_lazy else self.type.itemsize
+
+
+@dataclass(frozen=True)
+class Index:
+    coding: TokenCoding
+    lengths: NDArray[np.int32]
+    offsets: NDArray[np.int64]
+    token_count: int
+
+
+def read_index(file: NDArray[np.uint8]) -> Index:
+    """Check all of a mapped `.idx`. No number in it is trusted before the file's size agrees."""
+    head = file[: _LAZY_HEADER.size].tobytes()
+    if head.startswith(_MMAP_MAGIC) and len(head) >= _MMAP_HEADER.size:
+        return _read_mmap(file)
+    if head.startswith(_LAZY_MAGIC) and len(head) == _LAZY_HEADER.size:
+        return _read_lazy(file)
+    raise DamagedIndexError("the .idx is not an index in the mmap, lazy or cached format")
+
+
+def write_index(
+    file: BinaryIO, coding: TokenCoding, count: int, lengths: Callable[[], Iterable[NDArray[Any]]]
+) -> None:
+    """`lengths` gives those of the `count` sentences in chunks, anew at each call."""
+    if not coding.is_lazy:
+        file.write(_MMAP_HEADER.pack(_MMAP_MAGIC, _VERSION, coding.type_code, count))
+        file.writelines(chunk.astype(LENGTH).tobytes() for chunk in lengths())
+        file.writelines(_as_longs(starts) for starts, _ in _spans(lengths(), coding.offset_unit))
+        return
+    token_bytes = coding.type.itemsize
+    file.write(
+        _LAZY_HEADER.pack(_LAZY_MAGIC, _VERSION, coding.type_code, token_bytes, *[count] * 2)
+    )
+    file.writelines(map(_as_longs, _counting(count + 1)))
+    file.write(bytes(_LONG.itemsize))
+    file.writelines(_as_longs(ends) for _, ends in _spans(lengths(), coding.offset_unit))
+    file.writelines(map(_as_longs, lengths()))
+
+
+def chunks_of(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    return (array[start : start + _CHUNK] for start in range(0, len(array), _CHUNK))
+
+
+def _read_mmap(file: NDArray[np.uint8]) -> Index:
+    _, version, type_code, count = _MMAP_HEADER.unpack_from(file.data)
+    coding = _coding(version, type_code, is_lazy=False)
+    lengths, offsets = _tables(file[_MMAP_HEADER.size :], (LENGTH, count), (_LONG, count))
+    return Index(coding, lengths, offsets, _token_count(lengths, offsets, coding))
+
+
+def _read_lazy(file: NDArray[np.uint8]) -> Index:
+    _, version, type_code, token_bytes, count, length_count = _LAZY_HEADER.unpack_from(file.data)
+    coding = _coding(version, type_code, is_lazy=True)
+    if token_bytes != coding.type.itemsize or length_count != count:
+        raise DamagedIndexError("the header of the .idx contradicts itself")
+    # The format allows tensors of any rank, so its first table says where each one's sizes are.
+    places, offsets, lengths = _tables(
+        file[_LAZY_HEADER.size :], (_LONG, count + 1), (_LONG, count + 1), (_LONG, count)
+    )
+    token_count = _token_count(lengths, offsets[:-1], coding)
+    is_flat = all(map(np.array_equal, chunks_of(places), _counting(count + 1)))
+    if not is_flat or offsets[-1] != token_count:
+        raise DamagedIndexError("the lengths and offsets in the .idx disagree")
+    return Index(coding, lengths.astype(LENGTH), offsets[:-1], token_count)
+
+
+def _coding(version: int, type_code: int, is_lazy: bool) -> TokenCoding:
+    if version != _VERSION or type_code not in _TOKEN_TYPES:
+        raise DamagedIndexError(f"the .idx has version {version} and type code {type_code}")
+    return TokenCoding(type_code, is_lazy)
+
+
+def _tables(body: NDArray[np.uint8], *shapes: tuple[np.dtype[Any], int]) -> list[NDArray[Any]]:
+    sizes = [kind.itemsize * count for kind, count in shapes]
+    if len(body) != sum(sizes):
+        raise DamagedIndexError(f"the .idx has the wrong size for its {shapes[-1][1]} sentences")
+    tables = np.split(body, np.cumsum(sizes[:-1]))
+    return [table.view(kind) for table, (kind, _) in zip(tables, shapes, strict=True)]
+
+
+def _token_count(lengths: NDArray[Any], offsets: NDArray[Any], coding: TokenCoding) -> int:
+    is_sound = not len(lengths) or 1 <= lengths.min() <= lengths.max() <= np.iinfo(LENGTH).max
+    expected = (starts for starts, _ in _spans(chunks_of(lengths), coding.offset_unit))
+    if not (is_sound and all(map(np.array_equal, chunks_of(offsets), expected))):
+        raise DamagedIndexError("the lengths and offsets in the .idx disagree")
+    return int(lengths.sum(dtype=np.int64))
+
+
+def _spans(
+    lengths: Iterable[NDArray[Any]], unit: int
+) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+    """Where the sentences of each chunk start and end."""
+    offset = 0
+    for chunk in lengths:
+        sizes = chunk.astype(np.int64) * unit
+        ends = offset + np.cumsum(sizes)
+        yield ends - sizes, ends
+        offset = int(ends[-1])
+
+
+def _counting(stop: int) -> Iterator[NDArray[np.int64]]:
+    return (np.arange(start, min(start + _CHUNK, stop)) for start in range(0, stop, _CHUNK))
+
+
+def _as_longs(values: NDArray[Any]) -> bytes:
+    return values.astype(_LONG).tobytes()
