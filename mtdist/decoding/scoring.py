@@ -1,30 +1,32 @@
-"""sacreBLEU, as its own command computes it for the target language."""
+"""sacreBLEU and chrF as the sacrebleu command computes them, and fairseq's BLEU over tokens."""
 
+import math
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from sacrebleu.metrics.bleu import BLEU, BLEUScore
+from sacrebleu.metrics.base import Metric, Score
+from sacrebleu.metrics.bleu import BLEU
+from sacrebleu.metrics.chrf import CHRF
 
 from mtdist.errors import ConfigError
+from mtdist.text.moses import MosesTokenizer
 from mtdist.text.subwords import WORD_START
 
 # Two different words, so that an unknown never counts as a match.
 UNKNOWN_IN_HYPOTHESIS = "UNKNOWNTOKENINHYP"
 UNKNOWN_IN_REFERENCE = "UNKNOWNTOKENINREF"
 
+_UNKNOWN = re.compile(f"{UNKNOWN_IN_REFERENCE}|<unk>")
 
-class BleuScorer:
-    def __init__(self, language: str, *, tokenized: bool = False) -> None:
-        try:
-            self._metric = BLEU(
-                trg_lang=language, tokenize="none" if tokenized else None, force=True
-            )
-        except RuntimeError:
-            raise ConfigError(
-                f"BLEU for '{language}' needs a tokeniser: pip install 'sacrebleu[{language}]'"
-            ) from None
 
-    def score(self, hypotheses: Sequence[str], references: Sequence[str]) -> BLEUScore:
-        score: BLEUScore = self._metric.corpus_score(hypotheses, [references])
+class TextScorer:
+    def __init__(self, metric: Metric) -> None:
+        self._metric = metric
+
+    def score(self, hypotheses: Sequence[str], references: Sequence[str]) -> Score:
+        """Its `score` is the number, and its `str` is sacrebleu's line."""
+        score: Score = self._metric.corpus_score(hypotheses, [references])
         return score
 
     @property
@@ -33,26 +35,98 @@ class BleuScorer:
         return str(self._metric.get_signature())
 
 
+class BleuScorer(TextScorer):
+    def __init__(
+        self,
+        language: str,
+        *,
+        tokenized: bool = False,
+        tokenizer: str | None = None,
+        lowercase: bool = False,
+    ) -> None:
+        """Unless one is named, the tokeniser is the one that sacrebleu picks for the language."""
+        language = re.split("[-_]", language)[0]  # zh_CN is Chinese too
+        tokenizer = "none" if tokenized else tokenizer
+        try:
+            metric = BLEU(trg_lang=language, tokenize=tokenizer, lowercase=lowercase, force=True)
+        except RuntimeError:
+            extra = (tokenizer or language).removesuffix("-mecab")
+            raise ConfigError(
+                f"BLEU for '{extra}' needs a tokeniser: pip install 'sacrebleu[{extra}]'"
+            ) from None
+        super().__init__(metric)
+
+
+class ChrfScorer(TextScorer):
+    def __init__(self, *, lowercase: bool = False) -> None:
+        super().__init__(CHRF(lowercase=lowercase))
+
+
+@dataclass(frozen=True)
+class TokenBleu:
+    """Prints as fairseq's `BLEU4 = ...`."""
+
+    precisions: list[float]
+    hypothesis_length: int
+    reference_length: int
+
+    @property
+    def brevity_penalty(self) -> float:
+        if not self.hypothesis_length:
+            return 0.0
+        return min(1.0, math.exp(1 - self.reference_length / self.hypothesis_length))
+
+    @property
+    def score(self) -> float:
+        mean_precision = math.pow(math.prod(self.precisions), 1 / len(self.precisions))
+        return self.brevity_penalty * mean_precision * 100
+
+    def __str__(self) -> str:
+        precisions = "/".join(f"{precision * 100:.1f}" for precision in self.precisions)
+        ratio = self.hypothesis_length / self.reference_length if self.reference_length else 0
+        return (
+            f"BLEU{len(self.precisions)} = {self.score:.2f}, {precisions} "
+            f"(BP={self.brevity_penalty:.3f}, ratio={ratio:.3f}, "
+            f"syslen={self.hypothesis_length}, reflen={self.reference_length})"
+        )
+
+
+class TokenBleuScorer:
+    """BLEU over whatever stands between spaces. A reference's `<unk>` matches nothing."""
+
+    def __init__(self, order: int = 4, *, add_one: bool = False) -> None:
+        """`add_one` smooths the counts of all n-grams but single tokens."""
+        self._counter = BLEU(tokenize="none", force=True, max_ngram_order=order)
+        self._added = [0] + [int(add_one)] * (order - 1)
+
+    def score(self, hypotheses: Sequence[str], references: Sequence[str]) -> TokenBleu:
+        references = [re.sub(r"(?<!\S)<unk>(?!\S)", UNKNOWN_IN_REFERENCE, r) for r in references]
+        counted = self._counter.corpus_score(hypotheses, [references])
+        by_order = zip(counted.counts, counted.totals, self._added, strict=True)
+        precisions = [(right + added) / max(1, total + added) for right, total, added in by_order]
+        return TokenBleu(precisions, counted.sys_len, counted.ref_len)
+
+
 def why_not_comparable(references: Sequence[str], remove_bpe_flag: str) -> str | None:
     """Why a score against these references, rebuilt from ids, is not that of the real text."""
-    marked = sum(WORD_START in line or "@@ " in line for line in references)
-    if marked > len(references) // 100:  # real text may hold a stray mark
+    if has_subword_marks(references):
         return (
-            f"BLEU is not comparable: it counts subwords. Pass {remove_bpe_flag} for '@@' marks, "
-            f"or {remove_bpe_flag}=sentencepiece."
+            f"The score is not comparable: it counts subwords. Pass {remove_bpe_flag} for '@@' "
+            f"marks, or {remove_bpe_flag}=sentencepiece."
         )
-    if unknowns := sum(line.count(UNKNOWN_IN_REFERENCE) for line in references):
+    if unknowns := sum(len(_UNKNOWN.findall(line)) for line in references):
         return (
-            f"BLEU is not exactly comparable: the references hold {unknowns} unknown tokens. For "
-            "a score to publish, run sacrebleu on the output of 'mtdist translate'."
+            f"The score is not comparable: the references hold {unknowns} unknown tokens. For "
+            "a score to publish, run sacrebleu on the output of 'mtdist translate' and the "
+            "original references."
         )
     return None
 
 
+def has_subword_marks(lines: Sequence[str]) -> bool:
+    marked = sum(WORD_START in line or "@@ " in line for line in lines)
+    return marked > len(lines) // 100  # real text may hold a stray mark
+
+
 def moses_detokenizer(language: str) -> Callable[[str], str]:
-    try:
-        from sacremoses import MosesDetokenizer
-    except ImportError:
-        raise ConfigError("--eval-bleu-detok moses needs: pip install sacremoses") from None
-    detokenizer = MosesDetokenizer(language)
-    return lambda line: str(detokenizer.detokenize(line.split()))
+    return MosesTokenizer(language).join

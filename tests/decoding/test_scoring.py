@@ -1,8 +1,10 @@
 import pytest
+from sacrebleu import corpus_chrf
 
 from mtdist.decoding.scoring import (
     UNKNOWN_IN_REFERENCE,
     BleuScorer,
+    ChrfScorer,
     moses_detokenizer,
     why_not_comparable,
 )
@@ -27,3 +29,9 @@ def test_scores_that_cannot_be_compared_say_so():
 
 def test_moses_detokenisation():
     assert moses_detokenizer("en")("It &apos;s a dog , no ?") == "It's a dog, no?"
+
+
+def test_chrf_is_sacrebleus():
+    hypotheses, references = ["Ein Hund rennt.", "Katze"], ["Ein Hund läuft.", "Eine Katze"]
+    found = ChrfScorer().score(hypotheses, references)
+    assert 0 < found.score == corpus_chrf(hypotheses, [references]).score < 100
