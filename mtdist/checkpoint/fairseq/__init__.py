@@ -1,0 +1,1 @@
+"""Reading the `.pt` files that fairseq saves, with no fairseq installed."""

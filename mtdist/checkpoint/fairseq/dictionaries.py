@@ -1,0 +1,80 @@
+"""A fairseq checkpoint holds no dictionaries: finding them, and checking that they fit."""
+
+from dataclasses import dataclass
+from itertools import permutations
+from pathlib import Path
+
+from mtdist.config.common import DataBinConfig
+from mtdist.data.data_bin import DataBin, dictionary_path
+from mtdist.errors import ConfigError, DataError
+from mtdist.text.dictionary import Dictionary
+from mtdist.text.vocabulary import VocabularyPair
+
+Languages = tuple[str | None, str | None]
+
+
+@dataclass(frozen=True)
+class DictionaryClues:
+    """What the file at `path` does tell about its dictionaries."""
+
+    path: Path
+    languages: Languages
+    """fairseq stores them only if they were typed."""
+    sizes: tuple[int, int]
+    joined: bool
+
+    def vocabularies_beside(self, asked: Languages) -> VocabularyPair:
+        """From the checkpoint's own folder, where fairseq's released models have them."""
+        folder = self.path.parent
+        source, target = (a or stored for a, stored in zip(asked, self.languages, strict=True))
+        codes = sorted(file.name[len("dict.") : -len(".txt")] for file in folder.glob("dict.*.txt"))
+        pairs = [
+            (a, b) for a, b in permutations(codes, 2) if source in (None, a) and target in (None, b)
+        ]
+        if not pairs:
+            files = " and ".join(f"dict.{code or 'LANG'}.txt" for code in (source, target))
+            raise DataError(
+                f"{self.path} is a fairseq checkpoint, which holds no dictionaries, and {folder} "
+                f"lacks {files}.\nName the data-bin that it was trained on, or copy them there."
+            )
+        if len(pairs) > 1:
+            size_of = {code: len(Dictionary.load(dictionary_path(folder, code))) for code in codes}
+            pairs = [(a, b) for a, b in pairs if (size_of[a], size_of[b]) == self.sizes] or pairs[
+                :1
+            ]
+        if len(pairs) > 1 and not any(folder.glob("*.idx")):
+            raise ConfigError(
+                f"{self.path} does not record its languages, and the dictionaries beside it fit "
+                f"{' or '.join(map('-'.join, pairs))}. Choose with --source-lang and --target-lang."
+            )
+        if len(pairs) == 1:
+            source, target = pairs[0]
+        config = DataBinConfig(data=folder, source_lang=source, target_lang=target)
+        return DataBin(config).vocabularies
+
+    def require_fit(self, vocabularies: VocabularyPair) -> None:
+        for stored, vocabulary in zip(self.languages, vocabularies, strict=True):
+            if stored not in (None, vocabulary.language):
+                raise DataError(
+                    f"{self.path} translates {'-'.join(code or '?' for code in self.languages)}, "
+                    f"but the data is {vocabularies.languages}. "
+                    "Check --source-lang and --target-lang."
+                )
+        sizes = tuple(len(vocabulary.dictionary) for vocabulary in vocabularies)
+        if sizes != self.sizes:
+            remedy = "Use the dictionaries that the model was trained with."
+            if sizes[::-1] == self.sizes:
+                remedy = (
+                    "They would fit the other way round: check --source-lang and --target-lang."
+                )
+            raise DataError(
+                f"{self.path} has {self.sizes[0]} source and {self.sizes[1]} target symbols, but "
+                f"the {vocabularies.languages} dictionaries have {sizes[0]} and {sizes[1]}.\n"
+                + remedy
+            )
+        source, target = (vocabulary.dictionary for vocabulary in vocabularies)
+        if self.joined and (difference := source.first_difference(target)):
+            raise DataError(
+                f"{self.path} was trained with a joined dictionary, but these two differ: "
+                f"{difference}.\nUse the dictionary that it was trained with."
+            )
