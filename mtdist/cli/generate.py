@@ -1,4 +1,5 @@
 import sys
+from contextlib import ExitStack
 
 from mtdist.config.decoding import GenerateConfig
 from mtdist.config.flags import parse_flags
@@ -11,5 +12,11 @@ def run(arguments: list[str]) -> None:
 
     from mtdist.decoding.generate import generate
 
-    for line in generate(config):
-        print(line)
+    lines, output = generate(config), sys.stdout
+    with ExitStack() as stack:
+        if config.results_path:
+            config.results_path.mkdir(parents=True, exist_ok=True)
+            path = config.results_path / f"generate-{config.gen_subset}.txt"
+            output = stack.enter_context(path.open("w", encoding="utf-8"))
+        for line in lines:
+            print(line, file=output, flush=True)  # a run that is killed keeps what it finished

@@ -1,23 +1,29 @@
-"""Options of `mtdist generate` and `mtdist translate`."""
+"""Options of `mtdist generate`, `mtdist interactive` and `mtdist translate`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from mtdist.config.common import BPE_MARK, DataBinConfig, DeviceConfig, Encoding, SubwordMark
+from mtdist.config.common import DataBinConfig, DeviceConfig, Encoding, Language
 from mtdist.config.options import Flag, Text, UserPath, section
+from mtdist.config.raw_text import RawTextConfig
+from mtdist.config.score import SacrebleuConfig
 from mtdist.errors import ConfigError
+
+DEFAULT_MAX_TOKENS = 12000
 
 
 @section
 class SearchConfig:
-    """Beam search."""
+    """Search."""
 
     beam: PositiveInt = 5
     """Hypotheses kept for each sentence."""
     lenpen: Annotated[float, Field(ge=-20, le=20)] = 1.0
     """Scores are divided by the length to this power: above 1 favours longer output."""
+    unnormalized: bool = False
+    """Do not divide scores by the length."""
     unkpen: float = 0.0
     """Subtracted from the log probability of <unk>."""
     max_len_a: NonNegativeFloat = 0.0
@@ -26,47 +32,155 @@ class SearchConfig:
     """Output has at most a * source length + b tokens: this is b."""
     min_len: NonNegativeInt = 1
     """Output has at least this many tokens."""
+    no_repeat_ngram_size: NonNegativeInt = 0
+    """No run of this many tokens comes twice in a hypothesis; 0 allows any."""
+    temperature: Annotated[PositiveFloat, Flag(aliases=("--sampling-temperature",))] = 1.0
+    """Logits are divided by this: above 1 flattens the distribution."""
+    sampling: bool = False
+    """Draw --beam independent samples instead of searching."""
+    sampling_topk: int = -1
+    """Sample only from this many of the likeliest tokens; -1 is all."""
+    sampling_topp: Annotated[float, Field(le=1)] = -1.0
+    """Sample only from the fewest tokens whose probabilities reach this; -1 is all. It overrides
+    --sampling-topk."""
 
     def __post_init__(self) -> None:
         if self.max_len_a == 0 and self.min_len > self.max_len_b:
             raise ConfigError(f"--min-len {self.min_len} is above --max-len-b {self.max_len_b}.")
+        if not self.sampling and (self.sampling_topk > 0 or self.sampling_topp > 0):
+            raise ConfigError("--sampling-topk and --sampling-topp need --sampling.")
 
 
 @section
 class DecodingConfig:
     """Decoding."""
 
-    max_tokens: PositiveInt = 12000
-    """The most source tokens in a batch, padding included."""
+    max_tokens: PositiveInt | None = None
+    """The most tokens in a batch, padding included. Default: 12000, without --batch-size."""
     batch_size: Annotated[PositiveInt | None, Flag(aliases=("--max-sentences",))] = None
     """The most sentences in a batch."""
-    remove_bpe: Annotated[SubwordMark, Flag(aliases=("--post-process",), bare=BPE_MARK)] = None
-    """Join subwords: 'sentencepiece', or the continuation mark ('@@ ' if bare). Not needed for
-    text that mtdist split itself, except in generate's H lines."""
+    max_source_positions: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in a source, if that should be fewer than the model takes."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 1
+    """The seed of --sampling."""
     search: SearchConfig
+    text: RawTextConfig
     device: DeviceConfig
 
 
 @section
-class GenerateConfig:
-    """Translate a split of a data-bin, print fairseq's S/T/H/D/P lines, and score them."""
+class DictionaryConfig:
+    """Dictionaries, which a fairseq checkpoint lacks."""
+
+    data: UserPath | None = None
+    """The data-bin that the model was trained on. Default: the checkpoint's own dictionaries, or
+    else the dict.LANG.txt files beside it."""
+    source_lang: Annotated[Language | None, Flag(aliases=("-s",))] = None
+    """The language to translate from, if the files leave it open."""
+    target_lang: Annotated[Language | None, Flag(aliases=("-t",))] = None
+    """The language to translate into, if the files leave it open."""
+
+
+@section
+class _InteractiveDictionaryConfig(DictionaryConfig):
+    """Dictionaries, which a fairseq checkpoint lacks."""
+
+    data: Annotated[UserPath | None, Flag(positional=True)] = None
+    task: Literal["translation"] = "translation"
+    """fairseq's name for what mtdist does."""
+
+
+@section
+class _InputConfig:
+    """Input."""
+
+    input: Annotated[UserPath, Flag(aliases=("-i",))] = Path("-")
+    """The text to translate; - is standard input."""
+    encoding: Encoding = "utf-8"
+    """The encoding of the input."""
+    buffer_size: NonNegativeInt | None = None
+    """Lines to read before translating them. Default: 1, but 2000 where translate reads a file or
+    a pipe."""
+
+
+@section
+class _LabelledOutputConfig:
+    """What generate and interactive have in common."""
 
     path: UserPath
-    """The checkpoint."""
-    gen_subset: Text = "test"
-    """The split to translate."""
+    """The checkpoint, ours or fairseq's. A:B decodes with an ensemble."""
     nbest: PositiveInt = 1
     """Hypotheses to print for each sentence."""
-    scoring: Annotated[Literal["sacrebleu"], Flag(shorthands=("sacrebleu",))] = "sacrebleu"
-    """The metric."""
-    quiet: bool = False
-    """Print only the score."""
-    data_bin: DataBinConfig
+    skip_invalid_size_inputs_valid_test: bool = False
+    """Leave out sentences that are too long for the model."""
     decoding: DecodingConfig
 
     def __post_init__(self) -> None:
         if self.nbest > self.decoding.search.beam:
             raise ConfigError(f"--nbest {self.nbest} needs a --beam of at least that size.")
+        _require_every_sample(self.decoding.search, self.nbest)
+
+
+@section
+class GenerateConfig(_LabelledOutputConfig):
+    """Translate a split of a data-bin, print fairseq's S/T/H/D/P lines, and score them."""
+
+    gen_subset: Text = "test"
+    """The split to translate."""
+    score_reference: bool = False
+    """Report the model's probability of each reference instead of translating."""
+    prefix_size: NonNegativeInt = 0
+    """Start each hypothesis with this many tokens of its reference."""
+    scoring: Annotated[
+        Literal["bleu", "sacrebleu", "chrf"] | None, Flag(shorthands=("sacrebleu",))
+    ] = None
+    """'bleu' (over the tokens between spaces), 'sacrebleu' or 'chrf'. Default: sacrebleu if the
+    data-bin holds its sentencepiece model, or else bleu."""
+    sacrebleu_lowercase: bool = False
+    """Score in lower case, with sacrebleu or chrf."""
+    quiet: bool = False
+    """Print only the score."""
+    results_path: UserPath | None = None
+    """Write to generate-SPLIT.txt in this folder instead of standard output."""
+    num_shards: Annotated[PositiveInt, Flag(aliases=("--distributed-world-size",))] = 1
+    """Deal the sentences to this many runs, in turn."""
+    shard_id: Annotated[NonNegativeInt, Flag(aliases=("--distributed-rank",))] = 0
+    """Which of those runs this is, counted from 0."""
+    max_target_positions: PositiveInt | None = None
+    """The most tokens in a reference, if that should be fewer than the model takes."""
+    truncate_source: bool = False
+    """Cut sources that are too long for the model."""
+    required_batch_size_multiple: PositiveInt = 8
+    """A batch of this many sentences or more is cut to a multiple of it."""
+    tokenization: SacrebleuConfig
+    data_bin: DataBinConfig
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shard_id >= self.num_shards:
+            raise ConfigError(
+                f"There is no --shard-id {self.shard_id} with --num-shards {self.num_shards}: "
+                "shards are counted from 0."
+            )
+
+
+@section
+class InteractiveConfig(_LabelledOutputConfig):
+    """Translate lines of text, and print fairseq's S/W/H/D/P lines in the same order."""
+
+    lines: _InputConfig
+    dictionaries: _InteractiveDictionaryConfig
+
+
+@section
+class TranslatorConfig:
+    """The options of `Translator`."""
+
+    dictionaries: DictionaryConfig
+    decoding: DecodingConfig
+
+    def __post_init__(self) -> None:
+        _require_every_sample(self.decoding.search, shown=1)
 
 
 @section
@@ -74,13 +188,16 @@ class TranslateConfig:
     """Translate plain text with a checkpoint: one line out for each line in."""
 
     path: Annotated[UserPath, Flag(positional=True)]
-    """The checkpoint. Usually given as the first argument."""
-    input: Annotated[UserPath, Flag(aliases=("-i",))] = Path("-")
-    """The text to translate; - is standard input."""
+    """The checkpoint, ours or fairseq's; A:B is an ensemble. Usually the first argument."""
     output: Annotated[UserPath, Flag(aliases=("-o",))] = Path("-")
     """The file to write, in UTF-8; - is standard output."""
-    encoding: Encoding = "utf-8"
-    """The encoding of the input."""
-    buffer_size: PositiveInt | None = None
-    """Lines to read before translating them. Default: 1 from a terminal, or else 2000."""
-    decoding: DecodingConfig
+    lines: _InputConfig
+    translator: TranslatorConfig
+
+
+def _require_every_sample(search: SearchConfig, shown: int) -> None:
+    if search.sampling and shown != search.beam:
+        raise ConfigError(
+            f"--sampling would show only the best {shown} of {search.beam} samples, which is no "
+            f"fair draw. Pass --beam {shown}."
+        )

@@ -1,17 +1,17 @@
-"""Batched beam search that finds fairseq's hypotheses."""
+"""Batched beam search that finds fairseq's hypotheses, and sampling by the same loop."""
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mtdist.config.decoding import SearchConfig
-from mtdist.model.packing import Sentences, pack
+from mtdist.decoding.ensemble import Ensemble
+from mtdist.decoding.next_token import constrain, draw
+from mtdist.model.packing import Sentences, pack, pack_pairs
 from mtdist.model.transformer import Transformer
-from mtdist.text.dictionary import EOS, PAD, UNK
-
-# Finite, so that a model that overflows still ends each sentence with some hypothesis.
-_NAN_LOG_PROBABILITY = -1e9
+from mtdist.text.dictionary import EOS
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Hypothesis:
     log_probabilities: list[float]
     score: float
     """Their sum, divided by the length to the power of the length penalty."""
-    reached_limit: bool
+    reached_limit: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,18 +31,17 @@ class _Beams:
     tokens: Tensor
     log_probabilities: Tensor
     totals: Tensor
+    """Minus infinity where there is no hypothesis."""
 
-    def extend(self, log_probabilities: Tensor, count: int) -> tuple["_Beams", Tensor]:
-        """Each sentence's best continuations, best first, and the beams that they continue."""
+    def extend(self, log_probabilities: Tensor, chosen: Tensor) -> tuple["_Beams", Tensor]:
+        """The continuations `chosen` from beam x vocabulary, and the beams that they continue."""
         vocabulary = log_probabilities.size(-1)
-        all_totals = (log_probabilities + self.totals[..., None]).flatten(1)
-        totals, chosen = all_totals.topk(min(count, all_totals.size(1)))
         parents = chosen // vocabulary
         continued = self.take(parents)
         added = log_probabilities.flatten(1).gather(1, chosen)
         tokens = torch.cat([continued.tokens, (chosen % vocabulary)[..., None]], dim=2)
         history = torch.cat([continued.log_probabilities, added[..., None]], dim=2)
-        return _Beams(tokens, history, totals), parents
+        return _Beams(tokens, history, continued.totals + added), parents
 
     def take(self, beams: Tensor) -> "_Beams":
         return self[torch.arange(len(beams), device=beams.device)[:, None], beams]
@@ -53,14 +52,27 @@ class _Beams:
 
 @torch.inference_mode()
 def beam_search(
-    model: Transformer, sources: Sentences, config: SearchConfig
+    model: Transformer | Ensemble,
+    sources: Sentences,
+    config: SearchConfig,
+    *,
+    prefixes: Sentences | None = None,
+    source_width: int | None = None,
+    generator: torch.Generator | None = None,
 ) -> list[list[Hypothesis]]:
-    """For each source, up to `config.beam` hypotheses, best first."""
-    device, beam = model.device, config.beam
-    source = pack(sources, device)
-    cache = model.decoder.start(model.encoder(source), source)
-    wanted_length = int(config.max_len_a * source.is_token.size(1) + config.max_len_b)
-    last_step = min(wanted_length, model.config.max_target_positions - 1)
+    """For each source, up to `config.beam` hypotheses, best first.
+
+    They start with the `prefixes`; one that is shorter than the others ends its sentence. The
+    length limit follows the longest source, so a slice passes its whole batch's `source_width`.
+    """
+    ensemble = model if isinstance(model, Ensemble) else Ensemble([model])
+    device, beam = ensemble.device, config.beam
+    caches = ensemble.start(pack(sources, device))
+    width = source_width or max(map(len, sources))
+    last_step = min(
+        int(config.max_len_a * width + config.max_len_b), ensemble.max_target_positions - 1
+    )
+    forced = _as_grid(prefixes or [[] for _ in sources], device)
 
     finished: list[list[Hypothesis]] = [[] for _ in sources]
     unfinished = finished.copy()
@@ -68,38 +80,68 @@ def beam_search(
     zeros = torch.zeros(start.shape, device=device)
     beams = _Beams(start, zeros, zeros[..., 0])
     for step in range(last_step + 1):
-        log_probabilities = model.decoder.step(beams.tokens[..., -1].flatten(), cache)
-        _constrain(log_probabilities, step, last_step, config)
-        # Of twice as many candidates as beams, at most half end here.
-        sentences, width = beams.totals.shape
-        candidates, parents = beams.extend(log_probabilities.view(sentences, width, -1), 2 * beam)
+        sentences, under_way = beams.totals.shape
+        scores = ensemble.step(beams.tokens[..., -1].flatten(), caches, config.temperature)
+        scores = scores.view(sentences, under_way, -1)
+        forced_now = forced[:, step] if step < forced.size(1) else None
+        constrain(scores, beams.tokens[..., 1:], forced_now, config, must_end=step == last_step)
+        chosen = (
+            _sampled(scores, config, generator) if config.sampling else _best(scores, beams, beam)
+        )
+        candidates, parents = beams.extend(scores, chosen)
         ends = candidates.tokens[..., -1] == EOS
         _collect(candidates, ends, unfinished, config, reached_limit=step == last_step)
 
-        going_on = [index for index, found in enumerate(unfinished) if len(found) < beam]
-        if not going_on or step == last_step:
-            break
         candidates.totals.masked_fill_(ends, -torch.inf)
+        has_more = candidates.totals.isfinite().any(1).tolist()
+        going_on = [i for i, found in enumerate(unfinished) if len(found) < beam and has_more[i]]
+        if not going_on:
+            break
         best = ends.byte().argsort(dim=1, stable=True)[:, :beam]
-        rows = parents.gather(1, best) + width * torch.arange(sentences, device=device)[:, None]
+        rows = parents.gather(1, best) + under_way * torch.arange(sentences, device=device)[:, None]
         beams, kept = candidates.take(best), None
         if len(going_on) < sentences:
             unfinished = [unfinished[index] for index in going_on]
             kept = torch.tensor(going_on, device=device)
-            beams, rows = beams[kept], rows[kept]
-        cache.keep(rows.flatten(), kept)
+            beams, rows, forced = beams[kept], rows[kept], forced[kept]
+        for cache in caches:
+            cache.keep(rows.flatten(), kept)
     return [sorted(found, key=lambda hypothesis: -hypothesis.score) for found in finished]
 
 
-def _constrain(log_probabilities: Tensor, step: int, last_step: int, config: SearchConfig) -> None:
-    log_probabilities.nan_to_num_(_NAN_LOG_PROBABILITY)
-    log_probabilities[:, PAD] = -torch.inf
-    log_probabilities[:, UNK] -= config.unkpen
-    if step == last_step:
-        log_probabilities[:, :EOS] = -torch.inf
-        log_probabilities[:, EOS + 1 :] = -torch.inf
-    elif step < config.min_len:
-        log_probabilities[:, EOS] = -torch.inf
+@torch.inference_mode()
+def score_references(
+    ensemble: Ensemble, sources: Sentences, references: Sentences
+) -> list[list[Hypothesis]]:
+    """Each reference as its source's only hypothesis, scored by its mean log probability."""
+    batch = pack_pairs(sources, references, ensemble.device)
+    each = ensemble.target_log_probabilities(batch).cpu().split([*map(len, references)])
+    return [
+        [Hypothesis(np.asarray(tokens).tolist(), scores.tolist(), scores.mean().item())]
+        for tokens, scores in zip(references, each, strict=True)
+    ]
+
+
+def _best(log_probabilities: Tensor, beams: _Beams, beam: int) -> Tensor:
+    """Best first. Of twice as many candidates as beams, at most half end here."""
+    totals = (log_probabilities + beams.totals[..., None]).flatten(1)
+    return totals.topk(min(2 * beam, totals.size(1))).indices
+
+
+def _sampled(
+    log_probabilities: Tensor, config: SearchConfig, generator: torch.Generator | None
+) -> Tensor:
+    """The first step starts all the samples, and each later one adds a token to each."""
+    _, under_way, vocabulary = log_probabilities.shape
+    tokens = draw(log_probabilities, config.beam // under_way, config, generator)
+    return (tokens + vocabulary * torch.arange(under_way, device=tokens.device)[:, None]).flatten(1)
+
+
+def _as_grid(prefixes: Sentences, device: torch.device) -> Tensor:
+    grid = np.full((len(prefixes), max(map(len, prefixes))), EOS)
+    for index, row in enumerate(grid):
+        row[: len(prefixes[index])] = prefixes[index]
+    return torch.from_numpy(grid).to(device)
 
 
 def _collect(
@@ -116,5 +158,5 @@ def _collect(
     columns = (where[0], ended.tokens[:, 1:], ended.log_probabilities[:, 1:], ended.totals)
     for sentence, tokens, history, total in zip(*(c.tolist() for c in columns), strict=True):
         if len(found[sentence]) < config.beam:
-            score = total / len(tokens) ** config.lenpen
+            score = total if config.unnormalized else total / len(tokens) ** config.lenpen
             found[sentence].append(Hypothesis(tokens, history, score, reached_limit))

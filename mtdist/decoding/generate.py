@@ -1,66 +1,127 @@
 """Translate a split of a data-bin into fairseq's S, T, H, D and P lines, and score it."""
 
 import logging
-import math
 import time
 from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
 
 from mtdist.config.decoding import GenerateConfig
-from mtdist.data.data_bin import DataBin
-from mtdist.decoding.beam_search import Hypothesis
-from mtdist.decoding.scoring import (
-    UNKNOWN_IN_HYPOTHESIS,
-    UNKNOWN_IN_REFERENCE,
-    BleuScorer,
-    why_not_comparable,
-)
-from mtdist.decoding.searcher import Searcher
+from mtdist.data.indexed import Indices
+from mtdist.decoding.batches import batch_limits, batch_split, shuffled
+from mtdist.decoding.labelled_lines import hypothesis_lines
+from mtdist.decoding.models import load_models
+from mtdist.decoding.searcher import Decoded, Searcher
+from mtdist.decoding.split_score import ESCAPED_UNKNOWN, SplitScore
+from mtdist.errors import ConfigError, DataError
 from mtdist.model.device import describe_device
-from mtdist.text.vocabulary import Vocabulary
+from mtdist.text.codec import TextCodec
 
 logger = logging.getLogger(__name__)
 
+_IDS_SHOWN = 10
+
 
 def generate(config: GenerateConfig) -> Iterator[str]:
-    """Yield the output line by line; the score is the last."""
-    searcher = Searcher(config.path, config.decoding)
-    source, target = searcher.vocabularies
-    data = DataBin(config.data_bin, default_languages=(source.language, target.language))
-    searcher.vocabularies.require_same_ids(data.vocabularies, config.path)
-    corpus = data.split(config.gen_subset)
-    scorer, remove_bpe = BleuScorer(target.language), config.decoding.remove_bpe
-    logger.info(
-        "translating %d sentences on %s", len(corpus), describe_device(searcher.model.device)
-    )
-
-    hypotheses, references, tokens, started = [], [], 0, time.perf_counter()
-    for index, found in searcher.search(corpus.source):
-        reference = corpus.target[index].tolist()
-        hypotheses.append(target.as_text(found[0].tokens, remove_bpe, UNKNOWN_IN_HYPOTHESIS))
-        references.append(target.as_text(reference, remove_bpe, UNKNOWN_IN_REFERENCE))
-        tokens += len(found[0].tokens)
-        if not config.quiet:
-            yield f"S-{index}\t{source.as_text(corpus.source[index].tolist(), remove_bpe)}"
-            yield f"T-{index}\t{target.as_text(reference, remove_bpe, unknown='<<unk>>')}"
-            for hypothesis in found[: config.nbest]:
-                yield from _hypothesis_lines(index, hypothesis, target, remove_bpe)
-
-    seconds = time.perf_counter() - started
-    logger.info(
-        f"Translated {len(corpus):,} sentences ({tokens:,} tokens) in {seconds:.1f}s "
-        f"({len(corpus) / seconds:.2f} sentences/s, {tokens / seconds:.2f} tokens/s)"
-    )
-    if caveat := why_not_comparable(references, "--remove-bpe"):
-        logger.warning(caveat)
-    score = scorer.score(hypotheses, references)
-    yield f"sacreBLEU signature: {scorer.signature}"
-    yield f"Generate {config.gen_subset} with beam={config.decoding.search.beam}: {score}"
+    """The output, line by line; the score is the last. Bad input is refused before it returns."""
+    return _Generation(config).lines()
 
 
-def _hypothesis_lines(
-    index: int, hypothesis: Hypothesis, target: Vocabulary, remove_bpe: str | None
-) -> Iterator[str]:
-    score = hypothesis.score / math.log(2)  # fairseq prints base 2
-    yield f"H-{index}\t{score}\t{target.as_symbols(hypothesis.tokens, remove_bpe)}"
-    yield f"D-{index}\t{score}\t{target.as_text(hypothesis.tokens, remove_bpe)}"
-    yield f"P-{index}\t" + " ".join(f"{p / math.log(2):.4f}" for p in hypothesis.log_probabilities)
+class _Generation:
+    def __init__(self, config: GenerateConfig) -> None:
+        self._config, text = config, config.decoding.text
+        self._ensemble, vocabularies, data_bin = load_models(
+            config.path, config.data_bin, config.decoding.device
+        )
+        assert data_bin
+        self._searcher = Searcher(self._ensemble, config.decoding)
+        self._sources, self._references = data_bin.sides(config.gen_subset)
+        if self._references is None and (config.score_reference or config.prefix_size):
+            raise ConfigError(
+                f"{self._sources.prefix} has no references, which --score-reference and "
+                "--prefix-size need."
+            )
+
+        # Back-translation pairs S with H, so both must be as the text that preprocess was given.
+        sides = list(vocabularies)
+        if not data_bin.vocabularies.source.subwords:
+            sides = [replace(side, subwords=None) for side in sides]
+        elif self._references is None and not text.remove_bpe:
+            text = replace(text, remove_bpe="sentencepiece")
+        self._source, self._target = (TextCodec(side, text) for side in sides)
+        self._score = None if self._references is None else SplitScore(config, self._target)
+        self._wanted = self._without_overlong(self._shard())
+
+    def lines(self) -> Iterator[str]:
+        config, count = self._config, len(self._wanted)
+        shard = f" (shard {config.shard_id} of {config.num_shards})" * (config.num_shards > 1)
+        device = describe_device(self._ensemble.device)
+        logger.info(f"translating {count:,} of {len(self._sources):,} sentences{shard} on {device}")
+        tokens, started = 0, time.perf_counter()
+        for decoded in self._decode():
+            best = decoded.hypotheses[0].tokens
+            tokens += len(best)
+            reference = self._references[decoded.index].tolist() if self._references else None
+            if self._score and reference:
+                self._score.add(best, reference)
+            if not config.quiet:
+                yield from self._sentence_lines(decoded, reference)
+
+        seconds = time.perf_counter() - started
+        logger.info("NOTE: hypothesis and token scores are output in base 2")
+        logger.info(
+            f"Translated {count:,} sentences ({tokens:,} tokens) in {seconds:.1f}s "
+            f"({count / seconds:.2f} sentences/s, {tokens / seconds:.2f} tokens/s)"
+        )
+        if self._score and count:
+            beam = config.decoding.search.beam
+            yield f"Generate {config.gen_subset} with beam={beam}: {self._score.report()}"
+
+    def _sentence_lines(self, decoded: Decoded, reference: list[int] | None) -> Iterator[str]:
+        yield f"S-{decoded.index}\t{self._source.as_text(decoded.source)}"
+        if reference:
+            yield f"T-{decoded.index}\t{self._target.as_text(reference, ESCAPED_UNKNOWN)}"
+        nbest = 1 if self._config.score_reference else self._config.nbest
+        yield from hypothesis_lines(decoded, nbest, self._target)
+
+    def _decode(self) -> Iterator[Decoded]:
+        config, sources, references = self._config, self._sources, self._references
+        limits = batch_limits(config.decoding, config.required_batch_size_multiple)
+        batches = batch_split(sources, references, self._wanted, limits)
+        if references and config.score_reference:
+            return self._searcher.score(sources, batches, references)
+        if references and (size := config.prefix_size):
+            return self._searcher.search(sources, batches, lambda index: references[index][:size])
+        return self._searcher.search(sources, batches)
+
+    def _shard(self) -> Indices:
+        """By id alone, so that machines with other seeds or batch sizes still share out all."""
+        config, count = self._config, len(self._sources)
+        is_shuffled = config.gen_subset != "test"  # as in fairseq
+        order = shuffled(count, config.decoding.seed) if is_shuffled else np.arange(count)
+        mine: Indices = order[order % config.num_shards == config.shard_id]
+        return mine
+
+    def _without_overlong(self, wanted: Indices) -> Indices:
+        config, source_limit = self._config, self._searcher.max_source_positions
+        most = self._ensemble.max_target_positions
+        target_limit = min(most, config.max_target_positions or most)
+        is_long = (self._sources.lengths[wanted] > source_limit) & (not config.truncate_source)
+        if self._references:
+            is_long |= self._references.lengths[wanted] > target_limit
+        if not is_long.any():
+            return wanted
+        ids = np.sort(wanted[is_long])
+        finding = (
+            f"{len(ids):,} sentences of '{config.gen_subset}' have more than {source_limit} source "
+            f"or {target_limit} target tokens (ids {', '.join(map(str, ids[:_IDS_SHOWN]))}"
+            f"{', ...' * (len(ids) > _IDS_SHOWN)})"
+        )
+        if not config.skip_invalid_size_inputs_valid_test:
+            raise DataError(
+                f"{finding}.\nLeave them out with --skip-invalid-size-inputs-valid-test, or cut "
+                "long sources with --truncate-source."
+            )
+        logger.warning(f"{finding} and are left out.")
+        return wanted[~is_long]

@@ -8,55 +8,68 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from mtdist.config.decoding import DecodingConfig, TranslateConfig
+from mtdist.config.decoding import TranslateConfig, TranslatorConfig
 from mtdist.config.options import flatten
 from mtdist.config.resolve import resolve
+from mtdist.decoding.memory import SentenceTooLargeError
+from mtdist.decoding.models import load_models
 from mtdist.decoding.searcher import Searcher
 from mtdist.files import atomic_file
+from mtdist.text.codec import TextCodec
 from mtdist.text.dictionary import UNK
 from mtdist.text.lines import STANDARD_STREAM, clean_sentence, in_chunks, read_lines
-from mtdist.text.vocabulary import Vocabulary
 
 _BUFFER_LINES = 2000
 
 
 class Translator:
-    """Translates with a checkpoint, which is all that it needs.
+    """Translates with a checkpoint, or with an ensemble: "a.pt:b.pt".
 
     `options` are the decoding flags of `mtdist translate`: `Translator(path, beam=4, cpu=True)`.
+    A fairseq checkpoint takes its dictionaries from `data="data-bin"`, or from beside itself.
     """
 
     def __init__(self, checkpoint: str | os.PathLike[str], **options: Any) -> None:
-        self._config = resolve(DecodingConfig, [], options)
-        self._searcher = Searcher(Path(checkpoint), self._config)
+        config = resolve(TranslatorConfig, [], options)
+        decoding = config.decoding
+        models = load_models(Path(checkpoint), config.dictionaries, decoding.device)
+        self._searcher = Searcher(models.ensemble, decoding)
+        self._source, self._target = (TextCodec(v, decoding.text) for v in models.vocabularies)
 
     def translate(self, sentences: Iterable[str]) -> list[str]:
         """One translation for each sentence, in order. An empty sentence stays empty."""
         if isinstance(sentences, str):
             raise TypeError("translate takes a list of sentences, not one string")
-        source, target = self._searcher.vocabularies
-        encoded = [_most_familiar_ids(clean_sentence(sentence), source) for sentence in sentences]
+        return list(self._translate_in_order(sentences))
+
+    def _translate_in_order(self, sentences: Iterable[str]) -> Iterator[str]:
+        """Yield each translation as soon as all before it are done."""
+        encoded = [self._most_familiar_ids(clean_sentence(sentence)) for sentence in sentences]
         with_text = [index for index, ids in enumerate(encoded) if len(ids) > 1]
-        translations = [""] * len(encoded)
-        for index, (best, *_) in self._searcher.search([encoded[i] for i in with_text]):
-            translations[with_text[index]] = target.as_text(best.tokens, self._config.remove_bpe)
-        return translations
+        results = self._searcher.search_lines([encoded[index] for index in with_text])
+        done = {index: "" for index, ids in enumerate(encoded) if len(ids) == 1}
+        for index in range(len(encoded)):
+            while index not in done:
+                decoded = next(results)
+                done[with_text[decoded.index]] = self._target.as_text(decoded.hypotheses[0].tokens)
+            yield done.pop(index)
+        next(results, None)  # the search ends by logging what it had to cut
 
-
-def _most_familiar_ids(sentence: str, vocabulary: Vocabulary) -> list[int]:
-    """Pasted text often has odd spaces or loose accents. Fold them, unless the model knows them."""
-    folded = " ".join(unicodedata.normalize("NFC", sentence).split())
-    spellings = vocabulary.encode(list(dict.fromkeys([sentence, folded])))
-    return min(spellings, key=lambda ids: (ids.count(UNK), len(ids)))
+    def _most_familiar_ids(self, sentence: str) -> list[int]:
+        """Pasted text often has odd spaces or loose accents. Fold those that the model lacks."""
+        folded = " ".join(unicodedata.normalize("NFC", sentence).split())
+        spellings = self._source.encode(list(dict.fromkeys([sentence, folded])))
+        return min(spellings, key=lambda ids: (ids.count(UNK), len(ids)))
 
 
 def translate_file(config: TranslateConfig) -> None:
-    translator = Translator(config.path, **flatten(config.decoding))
-    is_typed = config.input == STANDARD_STREAM and sys.stdin.isatty()
-    buffer_size = config.buffer_size or (1 if is_typed else _BUFFER_LINES)
+    translator, source = Translator(config.path, **flatten(config.translator)), config.lines
+    is_typed = source.input == STANDARD_STREAM and sys.stdin.isatty()
+    buffer_size = source.buffer_size or (1 if is_typed else _BUFFER_LINES)
     with _opened_for_writing(config.output) as output:
-        for lines in in_chunks(read_lines(config.input, config.encoding), buffer_size):
-            print(*translator.translate(lines), sep="\n", file=output, flush=True)
+        for lines in in_chunks(read_lines(source.input, source.encoding), buffer_size):
+            for translation in translator._translate_in_order(lines):
+                print(clean_sentence(translation), file=output, flush=True)
 
 
 @contextmanager
@@ -68,4 +81,10 @@ def _opened_for_writing(path: Path) -> Iterator[TextIO]:
             yield file
     else:
         with atomic_file(path.resolve()) as partial, partial.open("w", encoding="utf-8") as file:
-            yield file
+            try:
+                yield file
+            except SentenceTooLargeError as error:
+                kept = partial.replace(f"{path.resolve()}.unfinished")
+                raise SentenceTooLargeError(
+                    f"{error}\nThe lines before it are in {kept}."
+                ) from None

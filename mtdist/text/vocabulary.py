@@ -19,16 +19,20 @@ class Vocabulary:
     def encode(self, sentences: Sequence[str], threads: int = 1) -> list[list[int]]:
         return [self.dictionary.encode(s) for s in split(sentences, self.subwords, threads)]
 
-    def as_symbols(self, ids: Iterable[int], remove_bpe: str | None = None) -> str:
+    def as_symbols(
+        self, ids: Iterable[int], remove_bpe: str | None = None, unknown: str = "<unk>"
+    ) -> str:
         """The symbols with spaces between them, or joined as `--remove-bpe` asks."""
-        return _spaced(self.dictionary.decode(ids), remove_bpe)
+        symbols = self.dictionary.decode(ids, unknown)
+        if self.subwords and remove_bpe == "sentencepiece":
+            return self.subwords.join(symbols)
+        return remove_marks(" ".join(symbols), remove_bpe) if remove_bpe else " ".join(symbols)
 
     def as_text(
         self, ids: Iterable[int], remove_bpe: str | None = None, unknown: str = "<unk>"
     ) -> str:
         """As near to plain text as this vocabulary can get."""
-        symbols = self.dictionary.decode(ids, unknown)
-        return self.subwords.join(symbols) if self.subwords else _spaced(symbols, remove_bpe)
+        return self.as_symbols(ids, "sentencepiece" if self.subwords else remove_bpe, unknown)
 
 
 class VocabularyPair(NamedTuple):
@@ -64,8 +68,3 @@ def split(
     sentences: Sequence[str], subwords: SubwordModel | None, threads: int = 1
 ) -> list[list[str]]:
     return subwords.split(sentences, threads) if subwords else [s.split() for s in sentences]
-
-
-def _spaced(symbols: list[str], remove_bpe: str | None) -> str:
-    text = " ".join(symbols)
-    return remove_marks(text, remove_bpe) if remove_bpe else text

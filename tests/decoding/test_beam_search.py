@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from mtdist.config.decoding import SearchConfig
-from mtdist.decoding.beam_search import beam_search
+from mtdist.decoding.beam_search import beam_search, score_references
+from mtdist.decoding.ensemble import Ensemble
 from mtdist.text.dictionary import EOS, PAD, UNK
 from tests.support.models import random_model, random_sentences
 from tests.support.plain_model import PlainModel
@@ -67,3 +68,42 @@ def test_a_model_that_overflows_still_ends_every_sentence(model):
     model.decoder.output_projection.weight.data.fill_(torch.nan)
     found = beam_search(model, SOURCES, SearchConfig(max_len_b=3))
     assert [best.tokens[-1] for best, *_ in found] == [EOS] * len(SOURCES)
+
+
+def test_unnormalized_scores_are_sums(model):
+    for found in beam_search(model, SOURCES, SearchConfig(unnormalized=True, max_len_b=6)):
+        sums = [sum(h.log_probabilities) for h in found]
+        assert [h.score for h in found] == pytest.approx(sorted(sums, reverse=True), abs=1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_exactly_the_repeated_ngrams_are_banned(model, size):
+    def repeats(tokens):
+        ngrams = [tuple(tokens[i : i + size]) for i in range(len(tokens) - size + 1)]
+        return len(set(ngrams)) < len(ngrams)
+
+    wide = {"beam": 6**4, "min_len": 4, "max_len_b": 4}
+    (everything,) = beam_search(model, SOURCES[:1], SearchConfig(**wide))
+    allowed = [h.tokens for h in everything if not repeats(h.tokens)]
+    (found,) = beam_search(model, SOURCES[:1], SearchConfig(no_repeat_ngram_size=size, **wide))
+    assert len(allowed) < len(everything)
+    assert sorted(h.tokens for h in found if h.score > -1e6) == sorted(allowed)
+
+
+def test_a_sentence_ends_even_if_every_token_would_repeat(model):
+    config = SearchConfig(no_repeat_ngram_size=1, min_len=10, max_len_b=10)
+    assert {len(best.tokens) for best, *_ in beam_search(model, SOURCES, config)} == {11}
+
+
+def test_an_ensemble_of_unlike_shapes_averages_probabilities(model):
+    shape = {"encoder_embed_dim": 32, "decoder_layers": 1, "max_target_positions": 6}
+    other = random_model(vocabulary=8, **shape).eval()
+    ensemble = Ensemble([model, other])
+    best = [found[0] for found in beam_search(ensemble, SOURCES, SearchConfig(min_len=9))]
+    scored = score_references(ensemble, SOURCES, [h.tokens for h in best])
+    for source, searched, (forced,) in zip(SOURCES, best, scored, strict=True):
+        each = torch.tensor([log_probabilities(m, source, searched.tokens) for m in (model, other)])
+        wanted = each.exp().mean(0).log().tolist()
+        assert len(wanted) == 6
+        assert searched.log_probabilities == pytest.approx(wanted, abs=1e-4)
+        assert forced.log_probabilities == pytest.approx(wanted, abs=1e-4)

@@ -5,6 +5,7 @@ import torch
 
 import mtdist
 from mtdist.decoding.searcher import Searcher
+from tests.support.decoding import column, run
 from tests.support.golden import convert
 
 SHORT = ("--max-len-b", 12)
@@ -35,13 +36,16 @@ def test_one_line_out_for_each_line_in(checkpoint, processes, tmp_path):
     output = (tmp_path / "out.txt").read_text().split("\n")[:-1]
     assert [bool(line) for line in output] == [True, False, False, True, True, True, True]
     assert output[0] == output[-1]
-    assert "1 of 3 sentences are cut to the model's 1024 source tokens" in result.stderr
+    assert "1 of 3 sentences are cut to the limit of 1024 source tokens" in result.stderr
 
 
 def test_odd_spaces_that_the_model_never_saw_are_folded(checkpoint, monkeypatch):
     sources = []
-    monkeypatch.setattr(Searcher, "search", lambda self, ids: sources.extend(ids) or ())
-    mtdist.Translator(checkpoint).translate(["The dog sees.", "The\u00a0dog\u3000sees."])
+    search = Searcher.search_lines
+    monkeypatch.setattr(Searcher, "search_lines", lambda s, x: sources.extend(x) or search(s, x))
+    mtdist.Translator(checkpoint, max_len_b=2).translate(
+        ["The dog sees.", "The\u00a0dog\u3000sees."]
+    )
     assert sources[0] == sources[1]
 
 
@@ -69,3 +73,35 @@ def test_the_python_api(golden, tmp_path):
         translator.translate(source)
     with pytest.raises(mtdist.ConfigError, match="Did you mean 'beam'"):
         mtdist.Translator(path, beams=4)
+
+
+def test_a_fairseq_model_translates_raw_text(golden, tmp_path):
+    raw = (golden / "text" / "test.en").read_text().splitlines()
+    generated = (golden / "a" / "generate.beam4.nbest4.detok.txt").read_text().splitlines()
+    wanted = list(column(generated, "D").values())
+    model, data = golden / "a" / "checkpoint_last.pt", golden / "a" / "data-bin"
+    options = {"beam": 4, "bpe": "sentencepiece", "sentencepiece_model": golden / "spm.model"}
+    assert mtdist.Translator(model, data=data, **options).translate(raw) == wanted
+
+    with pytest.raises(mtdist.DataError, match="holds no dictionaries"):
+        mtdist.Translator(model)
+    for file in (model, *data.glob("dict.*.txt")):
+        shutil.copy(file, tmp_path)
+    (tmp_path / "in").write_text("\n".join(raw[:3]))
+    flags = ("-s en --beam 4 --bpe sentencepiece --sentencepiece-model", golden / "spm.model")
+    assert run("translate", tmp_path / model.name, "-i", tmp_path / "in", *flags) == wanted[:3]
+
+
+def test_text_that_is_not_split_as_in_training_gets_one_warning(golden, caplog):
+    folder = golden / "a"
+    translator = mtdist.Translator(folder / "checkpoint_last.pt", data=folder / "data-bin", beam=1)
+    translator.translate((golden / "text" / "test.spm.en").read_text().splitlines()[:5])
+    assert "unknown" not in caplog.text
+    for _ in range(2):
+        translator.translate((golden / "text" / "test.en").read_text().splitlines()[:5])
+    assert caplog.text.count("tokens are unknown to the model") == 1
+
+
+def test_the_wrong_direction_is_refused(checkpoint):
+    with pytest.raises(mtdist.DataError, match="translates en-xx"):
+        mtdist.Translator(checkpoint, source_lang="xx")

@@ -1,0 +1,15 @@
+import sys
+
+from mtdist.config.decoding import InteractiveConfig
+from mtdist.config.flags import parse_flags
+from mtdist.logs import log_to
+
+
+def run(arguments: list[str]) -> None:
+    config = parse_flags(InteractiveConfig, "mtdist interactive", arguments)
+    log_to(sys.stderr)
+
+    from mtdist.decoding.interactive import interactive
+
+    for line in interactive(config):
+        print(line, flush=True)

@@ -1,0 +1,66 @@
+"""Decoding a batch in slices, once it has proved too large for the memory."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+
+from mtdist.data.indexed import Indices
+from mtdist.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Only torch's CUDA allocator has an exception of its own. The others are torch's on the host,
+# the CUDA driver's, cuBLAS's, C++'s and oneDNN's.
+_ALLOCATION_FAILURE = re.compile(
+    r"DefaultCPUAllocator|out of memory|ALLOC_FAILED|bad_alloc|could not \w+ a primitive$"
+)
+
+
+class SentenceTooLargeError(ConfigError):
+    """The memory does not hold even one sentence."""
+
+
+class Slicer:
+    """Remembers what did not fit, so that later batches need not find it out again."""
+
+    def __init__(self) -> None:
+        self._most_tokens: int | None = None
+
+    def run(self, decode: Callable[[Indices], T], batch: Indices, width: int) -> Iterator[T]:
+        """Yield each slice's result. The batch's longest source has `width` tokens."""
+        while len(batch):
+            part = batch[: max(1, self._most_tokens // width)] if self._most_tokens else batch
+            try:
+                result = decode(part)
+            except (MemoryError, RuntimeError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+            else:
+                yield result
+                batch = batch[len(part) :]
+                continue
+            # Only out here has the traceback let go of the failed attempt's tensors.
+            torch.cuda.empty_cache()
+            self._shrink(len(part), width)
+
+    def _shrink(self, sentences: int, width: int) -> None:
+        if sentences == 1:
+            raise SentenceTooLargeError(
+                f"Out of memory with a single sentence of up to {width} tokens. Lower --beam or "
+                "--max-len-b, or split long lines into sentences."
+            )
+        self._most_tokens = sentences // 2 * width
+        logger.warning(
+            f"Out of memory with {sentences} sentences at once. Going on with at most "
+            f"{self._most_tokens} tokens at a time; --max-tokens sets that from the start."
+        )
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    is_named = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_named or bool(_ALLOCATION_FAILURE.search(str(error)))

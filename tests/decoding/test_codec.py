@@ -1,0 +1,72 @@
+import sys
+
+import pytest
+
+from mtdist import ConfigError, DataError
+from mtdist.config.raw_text import RawTextConfig
+from mtdist.text.codec import TextCodec
+from mtdist.text.dictionary import Dictionary
+from mtdist.text.vocabulary import Vocabulary
+
+MERGES = ["l o", "lo w</w>", "e r</w>"]
+CODES = {
+    "subword_nmt": "\n".join(["#version: 0.2", *MERGES]),
+    "fastbpe": "".join(f"{merge} 5\r\n" for merge in MERGES),
+}
+
+
+def assert_round_trip(text, symbols, **options):
+    dictionary = Dictionary((symbol, 1) for symbol in set(symbols.split()))
+    codec = TextCodec(Vocabulary("en", dictionary), RawTextConfig(**options))
+    (ids,) = codec.encode([text])
+    assert codec.as_symbols(ids) == symbols
+    assert codec.as_text(ids) == text
+
+
+@pytest.fixture
+def codes(tmp_path):
+    return lambda text: (tmp_path / "codes").write_text(text) and tmp_path / "codes"
+
+
+@pytest.mark.parametrize("kind", CODES)
+def test_merges_split_words_and_the_separator_joins_them(codes, kind):
+    options = {"bpe": kind, "bpe_codes": codes(CODES[kind])}
+    assert_round_trip("low, lower", "low , lo@@ w@@ er", tokenizer="moses", **options)
+    assert_round_trip("low lower", "low lo+ w+ er", bpe_separator="+", **options)
+
+
+def test_the_moses_flags():
+    text = 'A "well-fed" dog.'
+    assert_round_trip(text, "A &quot; well @-@ fed &quot; dog .", tokenizer="moses")
+    flags = {"moses_no_escape": True, "moses_no_dash_splits": True}
+    assert_round_trip(text, 'A " well-fed " dog .', tokenizer="moses", **flags)
+    assert_round_trip(text, text, tokenizer="space")
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "message"),
+    [
+        (
+            "subword_nmt",
+            CODES["fastbpe"],
+            "line 1: 'l o 5' is no subword_nmt merge. Try --bpe fast",
+        ),
+        ("fastbpe", CODES["subword_nmt"], "Try --bpe subword_nmt"),
+        ("subword_nmt", "l o\nlow\n", "line 2: 'low' is no"),
+        ("subword_nmt", "#version: 9\nl o", "only 0.1 and 0.2"),
+        ("subword_nmt", "#version: 0.2\n", "has no merges"),
+        ("fastbpe", "\n", "has no merges"),
+    ],
+)
+def test_other_files_are_refused_as_codes(codes, kind, text, message):
+    with pytest.raises(DataError, match=message):
+        assert_round_trip("low", "low", bpe=kind, bpe_codes=codes(text))
+
+
+def test_missing_libraries_are_named(codes, monkeypatch):
+    for module in ("sacremoses", "subword_nmt.apply_bpe"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ConfigError, match="pip install sacremoses"):
+        assert_round_trip("low", "low", tokenizer="moses")
+    with pytest.raises(ConfigError, match="pip install subword-nmt"):
+        assert_round_trip("low", "low", bpe="fastbpe", bpe_codes=codes(CODES["fastbpe"]))
