@@ -1,6 +1,7 @@
 """The mapping between symbols and ids, in fairseq's `dict.txt` format."""
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -12,6 +13,8 @@ BOS, PAD, EOS, UNK = range(len(SPECIAL_SYMBOLS))
 
 _OVERWRITE = " #fairseq:overwrite"
 _FILLER = "madeupword"
+_ENTRY = re.compile(r"(.*) ([-+]?[0-9]{1,30})")
+_TWO_ENTRIES = re.compile(r"\S+ [0-9]")
 
 
 class Dictionary:
@@ -38,9 +41,10 @@ class Dictionary:
         )
         if max_size > 0:
             del entries[max(0, max_size - len(SPECIAL_SYMBOLS)) :]
-        missing = -(len(SPECIAL_SYMBOLS) + len(entries)) % padding_factor
+        missing = -(len(SPECIAL_SYMBOLS) + len(entries)) % max(1, padding_factor)
+        taken = {symbol for symbol, _ in entries if symbol.startswith(_FILLER)}
         fillers = (f"{_FILLER}{index:04d}" for index in itertools.count())
-        unused = (filler for filler in fillers if filler not in counts)
+        unused = (filler for filler in fillers if filler not in taken)
         return cls(entries + [(next(unused), 0) for _ in range(missing)])
 
     @classmethod
@@ -52,16 +56,21 @@ class Dictionary:
 
     @classmethod
     def parse(cls, lines: Iterable[str], origin: str) -> "Dictionary":
-        entries = []
+        entries: list[tuple[str, int]] = []
         seen = set(SPECIAL_SYMBOLS)
-        for number, line in enumerate(lines, start=1):
-            if not (line := line.rstrip()):
+        for number, line in enumerate(map(str.rstrip, lines), start=1):
+            if not line:
                 continue
-            symbol, _, count = line.removesuffix(_OVERWRITE).rpartition(" ")
-            if not symbol or not count.removeprefix("-").isdecimal():
+            # Ids are line numbers, so an entry that is lost or run into another shifts the rest.
+            if number > len(entries) + 1:
+                raise DataError(f"{origin}, line {len(entries) + 1}: empty, but entries follow it.")
+            entry = _ENTRY.fullmatch(line.removesuffix(_OVERWRITE))
+            if not entry or _TWO_ENTRIES.match(entry[1]):
                 raise DataError(
                     f"{origin}, line {number}: expected 'symbol count', but found {line[:60]!r}."
+                    + (" A sentencepiece .vocab is not a dictionary." if "\t" in line else "")
                 )
+            symbol, count = entry.groups()
             if symbol in seen and not line.endswith(_OVERWRITE):
                 raise DataError(
                     f"{origin}, line {number}: {symbol!r} already has an id. Remove the line, or "

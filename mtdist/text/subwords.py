@@ -17,6 +17,7 @@ WORD_START = "\u2581"
 # every node make the same model from the same text.
 _TRAINING_THREADS = 8
 _MAX_TRAINING_LINE_BYTES = 4192  # sentencepiece's own limit
+_MIN_MARKED_SHARE = 0.005
 
 
 class SubwordModel:
@@ -70,6 +71,12 @@ class SubwordModel:
         text = self._processor.decode_pieces([stand_in if p == "<unk>" else p for p in pieces])
         return str(text).replace(stand_in, "<unk>").strip()
 
+    def first_respelling(self, sentences: Sequence[str]) -> tuple[str, str] | None:
+        """A word that the model's normalisation changes, and what it becomes."""
+        words = list(dict.fromkeys(" ".join(sentences).split()))
+        spellings = zip(words, map(self.join, self.split(words)), strict=True)
+        return next(((word, after) for word, after in spellings if word != after), None)
+
     def pieces(self) -> list[str]:
         """Every piece that text can be split into."""
         model = self._processor
@@ -78,6 +85,16 @@ class SubwordModel:
             for index in range(model.get_piece_size())
             if not (model.is_control(index) or model.is_unknown(index))
         ]
+
+
+def marking_of(symbols: Sequence[str]) -> str | None:
+    """How these symbols, of a text or a dictionary, were cut from words, if they were."""
+    marked = {
+        "sentencepiece": sum(symbol.startswith(WORD_START) for symbol in symbols),
+        "BPE (@@)": sum(symbol.endswith("@@") for symbol in symbols),
+    }
+    commonest = max(marked, key=marked.__getitem__)
+    return commonest if marked[commonest] > _MIN_MARKED_SHARE * len(symbols) else None
 
 
 def remove_marks(text: str, mark: str) -> str:

@@ -1,14 +1,30 @@
 import bz2
 import codecs
+import contextlib
 import gzip
+import io
 import lzma
+import os
+import random
+import tarfile
+import tracemalloc
+import zipfile
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import mtdist.text.lines
 from mtdist import DataError
-from mtdist.text.lines import MAX_LINE_CHARACTERS, read_sentences
+from mtdist.text.lines import (
+    MAX_LINE_CHARACTERS,
+    block_words,
+    clean_sentence,
+    read_lines,
+    read_sentences,
+)
 
 LINES = ["Größe\u00a0matters.", "", "猫がいる。"]
 CLEAN = "".join(line + "\n" for line in LINES)
@@ -31,6 +47,9 @@ FORMS = {
     "CR": CLEAN.replace("\n", "\r").encode(),
     "no final newline": CLEAN[:-1].encode(),
     "marks after cat": b"".join((line + "\n").encode("utf-8-sig") for line in LINES),
+    "an empty marked file last": CLEAN.encode() + codecs.BOM_UTF8,
+    "CRLF converted twice": CLEAN.replace("\n", "\r\r\n").encode(),
+    "gzip after cat": b"".join(gzip.compress(f"{line}\n".encode("utf-8-sig")) for line in LINES),
     "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 big-endian": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
     "UTF-32": CLEAN.encode("utf-32"),
@@ -50,11 +69,111 @@ def test_a_stray_separator_never_splits_a_line(read, separator):
     assert read(f"one{separator}line\nnext\n".encode()) == ["one line", "next"]
 
 
-@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\n\0")), max_size=5))
-def test_any_text_gives_one_sentence_a_line(read, lines):
-    sentences = read("".join(f"{line}\n" for line in ["first", *lines]).encode())
-    assert len(sentences) == len(lines) + 1
+letters = st.characters(codec="utf-8", exclude_categories=["Cc"]) | st.sampled_from(
+    " \t\r\x0c\x1c\x85\u2028\ufeff"
+)
+texts = st.lists(st.text(letters), max_size=5).map(lambda lines: ["first", *lines, "last"])
+packers = st.sampled_from([gzip.compress, bz2.compress, lambda data: lzma.compress(data, preset=0)])
+
+
+def ended(lines, end="\n"):
+    return "".join(line + end for line in lines)
+
+
+@given(
+    texts,
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.just(bytes) | packers,
+    st.integers(16, 64),
+)
+def test_any_text_gives_one_sentence_a_line(read, lines, end, encoding, pack, read_bytes):
+    if end == "\r":
+        lines = [line.replace("\r", " ") for line in lines]
+    with mock.patch.object(mtdist.text.lines, "_READ_BYTES", read_bytes):
+        sentences = read(pack(ended(lines, end).encode(encoding)))
+    assert sentences == list(map(clean_sentence, lines))
     assert all(len(sentence.splitlines()) <= 1 for sentence in sentences)
+
+
+@given(st.lists(st.text(letters | st.just("\0")), max_size=5))
+def test_a_block_has_the_words_of_its_sentences(lines):
+    expected = [word for line in lines for word in (*clean_sentence(line).split(), "END")]
+    assert block_words(ended(lines), "END") == expected
+
+
+@given(texts, packers, st.data())
+def test_a_damaged_archive_is_refused_or_gives_its_text(read, lines, pack, data):
+    packed = bytearray(pack(ended(lines).encode()))
+    position = data.draw(st.integers(10, len(packed) - 1))  # its first bytes say what it is
+    if data.draw(st.booleans()):
+        packed[position] ^= 1 << data.draw(st.integers(0, 7))
+    else:
+        del packed[position:]
+    with contextlib.suppress(DataError):
+        assert read(packed) == list(map(clean_sentence, lines))
+
+
+@given(texts, st.sampled_from([b"\xff", b"\xc3", b"\xed\xa0\x80"]), st.integers(16, 64), st.data())
+def test_a_bad_byte_is_named_by_its_line(read, lines, bad, read_bytes, data):
+    encoded = [f"{line}\n".encode() for line in lines]
+    index = data.draw(st.integers(0, len(lines) - 1))
+    encoded[index] = encoded[index][:-1] + bad + b"\n"
+    with (
+        mock.patch.object(mtdist.text.lines, "_READ_BYTES", read_bytes),
+        pytest.raises(DataError, match=f"line {index + 1}: not valid utf-8"),
+    ):
+        read(b"".join(encoded))
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_the_longest_line_is_read_and_a_longer_one_is_not(read, end):
+    lines = ["a", "x" * MAX_LINE_CHARACTERS, "b"]
+    assert read(ended(lines, end).encode()) == lines
+    with pytest.raises(DataError, match="line 2: longer than"):
+        read(ended(["a", lines[1] + "x", "b"], end).encode())
+
+
+def test_a_stray_cr_in_a_long_first_line_does_not_split_it(read):
+    assert len(read(b"a\r" + b"b " * 400_000 + b"\nnext\n")) == 2
+
+
+def test_an_endless_line_is_refused_in_bounded_memory(read):
+    packed = gzip.compress(b"x" * 2**26, compresslevel=1)
+    tracemalloc.start()
+    with pytest.raises(DataError, match="line 1: longer than"):
+        read(packed)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**23
+
+
+@pytest.mark.timeout(10)
+def test_a_pipes_lines_come_as_they_are_written():
+    reading, writing = os.pipe()
+    lines = read_lines(Path(f"/dev/fd/{reading}"))
+    for line in ("one", "two"):
+        os.write(writing, f"{line}\n".encode())
+        assert next(lines) == line
+    os.close(writing)
+    assert list(lines) == []
+    os.close(reading)
+
+
+def archived(kind):
+    file = io.BytesIO()
+    if kind == "zip":
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("text", CLEAN)
+    else:
+        with tarfile.open(fileobj=file, mode="w:gz") as archive:
+            archive.addfile(tarfile.TarInfo("text"))
+    return file.getvalue()
+
+
+def test_binary_data_is_refused_in_any_encoding(read):
+    with pytest.raises(DataError, match="not a text file"):
+        read(random.Random(0).randbytes(5000), "latin-1")
 
 
 def test_a_named_encoding(read):
@@ -69,8 +188,27 @@ def test_a_named_encoding(read):
         (b"plain ASCII text\n".decode().encode("utf-16-le"), "not a text file"),
         (CLEAN.encode("utf-16")[:-1], "not valid"),
         (gzip.compress(CLEAN.encode())[:-9], "damaged or cut short"),
+        (
+            "\u0434\u043b\u0438\u043d\u043d\u043e\u0435\u0441\u043b\u043e\u0432\u043e\n".encode(
+                "utf-16-le"
+            ),
+            "not a text file",
+        ),
+        (b"line\r" * 300_000 + b"one\ntwo\n", "line 300001: has an LF"),
+        (archived("zip"), "a zip archive"),
+        (archived("tar"), "a tar archive"),
     ],
-    ids=["latin-1", "endless line", "unmarked UTF-16", "cut UTF-16", "cut gzip"],
+    ids=[
+        "latin-1",
+        "endless line",
+        "unmarked UTF-16",
+        "cut UTF-16",
+        "cut gzip",
+        "unmarked Cyrillic UTF-16",
+        "CR and then LF",
+        "zip",
+        "tar",
+    ],
 )
 def test_what_cannot_be_read_is_refused(read, data, message):
     with pytest.raises(DataError, match=message):
