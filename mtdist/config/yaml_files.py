@@ -1,5 +1,6 @@
 """Config files: one YAML mapping whose keys are flag names."""
 
+import codecs
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,6 +19,13 @@ class _TextLoader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep=True)
+        except (ValueError, KeyError, AttributeError, TypeError, IndexError):
+            problem = f"the value is no '{node.tag.rpartition(':')[2]}'; remove its tag"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
@@ -30,14 +38,14 @@ class _TextLoader(yaml.SafeLoader):
 
 def read_config_file(config_type: type, path: Path) -> Values:
     try:
-        document = yaml.load(path.read_bytes(), _TextLoader)
-    except OSError as error:
-        raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
+        document = yaml.load(_read_text(path), _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: {error.problem}.") from None
-    except yaml.YAMLError:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        raise ConfigError(f"{path}{line}: {problem}.{hint}") from None
+    except (yaml.YAMLError, RecursionError):
+        raise ConfigError(f"{path} is not a YAML text file.") from None
     if document is None:
         return {}
     if not isinstance(document, dict):
@@ -49,3 +57,16 @@ def config_as_yaml(config: object) -> str:
     """Text that `--config` reads back to the same config."""
     values = {name.replace("_", "-"): value for name, value in flatten(config).items()}
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        content = path.read_bytes()
+        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        # A byte order mark stands wherever two files were joined with `cat`.
+        return content.decode("utf-16" if is_utf16 else "utf-8").replace("\ufeff", "")
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
