@@ -3,11 +3,19 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from mtdist.config.common import Encoding, Language
-from mtdist.config.options import CommaList, Flag, UserPath, section
+from mtdist.config.options import CommaList, Flag, UserPath, flag_name, section
 from mtdist.errors import ConfigError
+
+SOURCE, TARGET = 0, 1
+
+
+def _binary_format(name: object) -> object:
+    if name in ("raw", "fasta", "huffman"):
+        raise ValueError("this format of fairseq's is not supported; use mmap, lazy or cached")
+    return name
 
 
 @section
@@ -50,22 +58,27 @@ class DictionaryConfig:
     """The most source symbols to keep, the four special ones included; -1 keeps all."""
     nwordstgt: int = -1
     """The most target symbols to keep, the four special ones included; -1 keeps all."""
-    padding_factor: PositiveInt = 8
+    padding_factor: NonNegativeInt = 8
     """Pad a counted dictionary to a multiple of this size."""
 
     def __post_init__(self) -> None:
         if self.joined_dictionary and self.srcdict and self.tgtdict:
             raise ConfigError("--joined-dictionary takes --srcdict or --tgtdict, not both.")
 
+    @property
+    def given(self) -> tuple[Path | None, Path | None]:
+        return self.srcdict, self.tgtdict
+
 
 @section
 class PreprocessConfig:
-    """Turn parallel text into a data-bin in fairseq's format."""
+    """Turn text into a data-bin in fairseq's format."""
 
-    source_lang: Annotated[Language, Flag(aliases=("-s",))]
-    """The language to translate from, as it ends the file names."""
-    target_lang: Annotated[Language, Flag(aliases=("-t",))]
-    """The language to translate into, as it ends the file names."""
+    source_lang: Annotated[Language | None, Flag(aliases=("-s",))] = None
+    """The language to translate from, as it ends the file names. With --only-source it may be
+    left out, and a prefix is then the file's whole name."""
+    target_lang: Annotated[Language | None, Flag(aliases=("-t",))] = None
+    """The language to translate into, as it ends the file names. Optional with --only-source."""
     trainpref: UserPath | None = None
     """Training text: PREFIX.LANG for each language, plain or as .gz, .xz or .bz2."""
     validpref: CommaList[UserPath] | None = None
@@ -77,21 +90,70 @@ class PreprocessConfig:
     encoding: Encoding = "utf-8"
     """The encoding of the text."""
     workers: PositiveInt = 1
-    """Threads that apply sentencepiece."""
+    """Processes that split the text, at most one for each core. The output does not change."""
+    only_source: bool = False
+    """Read and write the source language alone, as for text to be back-translated."""
+    dict_only: bool = False
+    """Write the dictionaries, and no data."""
+    dataset_impl: Annotated[Literal["mmap", "lazy", "cached"], BeforeValidator(_binary_format)] = (
+        "mmap"
+    )
+    """The format to write. lazy and cached are one format, fairseq's older one."""
     subwords: SubwordConfig
     dictionaries: DictionaryConfig
 
     def __post_init__(self) -> None:
-        if self.source_lang == self.target_lang:
-            raise ConfigError(f"--source-lang and --target-lang are both '{self.source_lang}'.")
-        if not (self.trainpref or self.validpref or self.testpref):
+        if not self.only_source:
+            for name in ("source_lang", "target_lang"):
+                if not getattr(self, name):
+                    raise ConfigError(f"{flag_name(name)} is required, except with --only-source.")
+            if self.source_lang == self.target_lang:
+                raise ConfigError(f"--source-lang and --target-lang are both '{self.source_lang}'.")
+        if not (self.prefixes or self.dict_only):
             raise ConfigError("There is no text. Give --trainpref, --validpref or --testpref.")
-        given = [self.dictionaries.srcdict, self.dictionaries.tgtdict]
-        if self.subwords.spm_vocab_size and any(given):
+        if self.subwords.spm_vocab_size and any(self.dictionaries.given):
             raise ConfigError(
                 "A new sentencepiece model would not match a given dictionary. "
                 "Pass the dictionary's own model with --spm-model."
             )
-        complete = any(given) if self.dictionaries.joined_dictionary else all(given)
-        if not (self.trainpref or complete):
-            raise ConfigError("Without --trainpref to count from, give --srcdict and --tgtdict.")
+        if not self.trainpref and any(map(self._is_counted, self.sides)):
+            flags = "--srcdict" if self.only_source else "--srcdict and --tgtdict"
+            raise ConfigError(f"Without --trainpref to count from, give {flags}.")
+
+    @property
+    def languages(self) -> tuple[str | None, str | None]:
+        return self.source_lang, self.target_lang
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        return (SOURCE,) if self.only_source else (SOURCE, TARGET)
+
+    @property
+    def prefixes(self) -> dict[str, Path]:
+        """The text of each split to write."""
+        prefixes = {"train": self.trainpref} if self.trainpref else {}
+        for name, listed in (("valid", self.validpref), ("test", self.testpref)):
+            prefixes |= {f"{name}{i or ''}": prefix for i, prefix in enumerate(listed or ())}
+        return {} if self.dict_only else prefixes
+
+    def unused_flags(self) -> list[str]:
+        """A note for each that the others leave without effect. fairseq ignores these silently."""
+        options, notes = self.dictionaries, []
+        joined = options.joined_dictionary
+        for stem in ("threshold", "nwords"):
+            source, target = (max(0, getattr(options, stem + side)) for side in ("src", "tgt"))
+            if source and not self._is_counted(SOURCE):
+                notes.append(f"--{stem}src has no effect on a given dictionary.")
+            if target and not self._is_counted(TARGET):
+                notes.append(f"--{stem}tgt has no effect on a given dictionary.")
+            elif target and joined and target != source:
+                notes.append(f"--{stem}tgt has no effect: a joined dictionary follows --{stem}src.")
+            elif target and not joined and self.only_source:
+                notes.append(f"--{stem}tgt has no effect with --only-source.")
+        if self.only_source and options.tgtdict and not joined:
+            notes.append("--tgtdict has no effect with --only-source.")
+        return notes
+
+    def _is_counted(self, side: int) -> bool:
+        given = self.dictionaries.given
+        return not (any(given) if self.dictionaries.joined_dictionary else given[side])
