@@ -1,12 +1,36 @@
 """fairseq's batches, in its order. With --max-len-a, what a sentence gets depends on its batch."""
 
+import logging
+from collections.abc import Sequence
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from mtdist.config.decoding import DEFAULT_MAX_TOKENS, DecodingConfig
 from mtdist.data.batching import BatchLimits, Lengths, batch_by_length, batch_pairs
 from mtdist.data.data_bin import ParallelCorpus
 from mtdist.data.indexed import Indices, Sentences
+from mtdist.text.dictionary import EOS
+
+logger = logging.getLogger(__name__)
+
+
+class Truncated(Sentences):
+    """Sentences that are cut to `limit` tokens as they are read."""
+
+    def __init__(
+        self, whole: Sequence[Indices | list[int]], lengths: NDArray[np.int32], limit: int
+    ) -> None:
+        self._whole, self.lengths = whole, lengths.clip(max=limit)
+        if too_long := np.count_nonzero(lengths > limit):
+            logger.warning(
+                f"{too_long} of {len(lengths)} sentences are cut to the limit of {limit} source "
+                "tokens. Split long lines into sentences."
+            )
+
+    def __getitem__(self, index: int) -> Indices:  # type: ignore[override]
+        return np.array([*self._whole[index][: self.lengths[index] - 1], EOS], np.int64)
 
 
 def batch_limits(config: DecodingConfig, multiple: int = 1) -> BatchLimits:
@@ -19,15 +43,15 @@ def shuffled(count: int, seed: int) -> Indices:
     return np.random.RandomState(seed).permutation(count)
 
 
-def batch_lines(lengths: Lengths, order: Indices, limits: BatchLimits) -> list[Indices]:
-    return [order[batch] for batch in batch_by_length(lengths[order], limits)]
+def batch_lines(source: Sentences, order: Indices, limits: BatchLimits) -> list[Indices]:
+    return [order[batch] for batch in batch_by_length(source.lengths[order], limits)]
 
 
 def batch_split(
     source: Sentences, target: Sentences | None, order: Indices, limits: BatchLimits
 ) -> list[Indices]:
     if target is None:
-        batches = batch_lines(source.lengths, order, limits)
+        batches = batch_lines(source, order, limits)
     else:
         batches = batch_pairs(ParallelCorpus("", source, target, ()), order, limits)
     if batches and len(last := batches[-1]) > limits.multiple and len(last) % limits.multiple:

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from mtdist.config.decoding import GenerateConfig
-from mtdist.data.indexed import Indices
-from mtdist.decoding.batches import batch_limits, batch_split, shuffled
+from mtdist.data.indexed import Indices, Sentences
+from mtdist.decoding.batches import Truncated, batch_limits, batch_split, shuffled
 from mtdist.decoding.labelled_lines import hypothesis_lines
 from mtdist.decoding.models import load_models
 from mtdist.decoding.searcher import Decoded, Searcher
@@ -36,12 +36,15 @@ class _Generation:
         )
         assert data_bin
         self._searcher = Searcher(self._ensemble, config.decoding)
-        self._sources, self._references = data_bin.sides(config.gen_subset)
+        sources, self._references = data_bin.sides(config.gen_subset)
         if self._references is None and (config.score_reference or config.prefix_size):
             raise ConfigError(
-                f"{self._sources.prefix} has no references, which --score-reference and "
+                f"{sources.prefix} has no references, which --score-reference and "
                 "--prefix-size need."
             )
+        self._sources: Sentences = sources
+        if config.truncate_source:
+            self._sources = Truncated(sources, sources.lengths, self._searcher.max_source_positions)
 
         # Back-translation pairs S with H, so both must be as the text that preprocess was given.
         sides = list(vocabularies)
@@ -107,7 +110,7 @@ class _Generation:
         config, source_limit = self._config, self._searcher.max_source_positions
         most = self._ensemble.max_target_positions
         target_limit = min(most, config.max_target_positions or most)
-        is_long = (self._sources.lengths[wanted] > source_limit) & (not config.truncate_source)
+        is_long = self._sources.lengths[wanted] > source_limit
         if self._references:
             is_long |= self._references.lengths[wanted] > target_limit
         if not is_long.any():

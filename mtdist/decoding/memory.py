@@ -31,17 +31,19 @@ class Slicer:
     def __init__(self) -> None:
         self._most_tokens: int | None = None
 
-    def run(self, decode: Callable[[Indices], T], batch: Indices, width: int) -> Iterator[T]:
-        """Yield each slice's result. The batch's longest source has `width` tokens."""
+    def run(
+        self, decode: Callable[[Indices, int], T], batch: Indices, width: int
+    ) -> Iterator[tuple[Indices, T]]:
+        """Yield each slice with its result. The batch's longest source has `width` tokens."""
         while len(batch):
             part = batch[: max(1, self._most_tokens // width)] if self._most_tokens else batch
             try:
-                result = decode(part)
+                result = decode(part, width)
             except (MemoryError, RuntimeError) as error:
                 if not _is_out_of_memory(error):
                     raise
             else:
-                yield result
+                yield part, result
                 batch = batch[len(part) :]
                 continue
             # Only out here has the traceback let go of the failed attempt's tensors.

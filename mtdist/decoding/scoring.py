@@ -72,8 +72,6 @@ class TokenBleu:
 
     @property
     def brevity_penalty(self) -> float:
-        if not self.hypothesis_length:
-            return 0.0
         return min(1.0, math.exp(1 - self.reference_length / self.hypothesis_length))
 
     @property
@@ -83,7 +81,7 @@ class TokenBleu:
 
     def __str__(self) -> str:
         precisions = "/".join(f"{precision * 100:.1f}" for precision in self.precisions)
-        ratio = self.hypothesis_length / self.reference_length if self.reference_length else 0
+        ratio = self.hypothesis_length / self.reference_length
         return (
             f"BLEU{len(self.precisions)} = {self.score:.2f}, {precisions} "
             f"(BP={self.brevity_penalty:.3f}, ratio={ratio:.3f}, "
@@ -92,7 +90,11 @@ class TokenBleu:
 
 
 class TokenBleuScorer:
-    """BLEU over whatever stands between spaces. A reference's `<unk>` matches nothing."""
+    """BLEU over whatever stands between spaces. A reference's `<unk>` matches nothing.
+
+    As in fairseq, an empty line counts as one token. fairseq tells n-grams apart by a hash that
+    now and then collides, which adds a false match; these counts are exact.
+    """
 
     def __init__(self, order: int = 4, *, add_one: bool = False) -> None:
         """`add_one` smooths the counts of all n-grams but single tokens."""
@@ -101,6 +103,7 @@ class TokenBleuScorer:
 
     def score(self, hypotheses: Sequence[str], references: Sequence[str]) -> TokenBleu:
         references = [re.sub(r"(?<!\S)<unk>(?!\S)", UNKNOWN_IN_REFERENCE, r) for r in references]
+        hypotheses, references = ([s or "</s>" for s in side] for side in (hypotheses, references))
         counted = self._counter.corpus_score(hypotheses, [references])
         by_order = zip(counted.counts, counted.totals, self._added, strict=True)
         precisions = [(right + added) / max(1, total + added) for right, total, added in by_order]

@@ -4,19 +4,17 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 
 from mtdist.config.decoding import DecodingConfig
-from mtdist.data.indexed import Indices
-from mtdist.decoding.batches import batch_limits, batch_lines, shuffled
+from mtdist.data.indexed import Indices, Sentences
+from mtdist.decoding.batches import Truncated, batch_limits, batch_lines, shuffled
 from mtdist.decoding.beam_search import Hypothesis, beam_search, score_references
 from mtdist.decoding.ensemble import Ensemble
 from mtdist.decoding.memory import Slicer
-from mtdist.model.packing import Sentences
-from mtdist.text.dictionary import EOS, UNK
+from mtdist.text.dictionary import UNK
 
 logger = logging.getLogger(__name__)
 
@@ -46,12 +44,13 @@ class Searcher:
         self._slicer = Slicer()
         self._has_warned_of_unknowns = False
 
-    def search_lines(self, sources: list[list[int]]) -> Iterator[Decoded]:
+    def search_lines(self, encoded: list[list[int]]) -> Iterator[Decoded]:
         """Batch and translate what a user typed or piped in. Short sentences come out first."""
-        self._warn_of_unknowns(sources)
-        lengths = np.fromiter(map(len, sources), np.int64).clip(max=self.max_source_positions)
+        self._warn_of_unknowns(encoded)
+        lengths = np.fromiter(map(len, encoded), np.int32)
+        sources = Truncated(encoded, lengths, self.max_source_positions)
         order = shuffled(len(sources), _FAIRSEQS_SEED_FOR_LINES)
-        return self.search(sources, batch_lines(lengths, order, batch_limits(self._config)))
+        return self.search(sources, batch_lines(sources, order, batch_limits(self._config)))
 
     def search(
         self,
@@ -59,60 +58,50 @@ class Searcher:
         batches: Iterable[Indices],
         prefix_of: Callable[[int], Indices] | None = None,
     ) -> Iterator[Decoded]:
-        def decode(part: Indices, read: Sentences, width: int) -> Found:
+        def decode(part: Indices, width: int) -> Found:
             return beam_search(
                 self._ensemble,
-                read,
+                [sources[index] for index in part],
                 self._config.search,
                 prefixes=[*map(prefix_of, part)] if prefix_of else None,
                 source_width=width,
                 generator=self._generator,
             )
 
-        return self._decode(decode, sources, batches)
-
-    def score(
-        self, sources: Sentences, batches: Iterable[Indices], references: Sentences
-    ) -> Iterator[Decoded]:
-        def decode(part: Indices, read: Sentences, width: int) -> Found:
-            return score_references(self._ensemble, read, [references[index] for index in part])
-
-        return self._decode(decode, sources, batches)
-
-    def _decode(
-        self,
-        decode: Callable[[Indices, Sentences, int], Found],
-        sources: Sentences,
-        batches: Iterable[Indices],
-    ) -> Iterator[Decoded]:
-        def timed(read: dict[int, list[int]], width: int, part: Indices) -> list[Decoded]:
-            started = time.perf_counter()
-            found = decode(part, [read[index] for index in part], width)
-            seconds = (time.perf_counter() - started) / len(part)
-            results = zip(part.tolist(), found, strict=True)
-            return [Decoded(index, read[index], best, seconds) for index, best in results]
-
-        limit, total, too_long, cut_short = self.max_source_positions, 0, 0, 0
-        for batch in batches:
-            whole = {index: sources[index] for index in batch.tolist()}
-            read = {i: [*map(int, ids[:-1][: limit - 1]), EOS] for i, ids in whole.items()}
-            total += len(batch)
-            too_long += sum(len(ids) > limit for ids in whole.values())
-            width = max(map(len, read.values()))
-            for results in self._slicer.run(partial(timed, read, width), batch, width):
-                cut_short += sum(result.hypotheses[0].reached_limit for result in results)
-                yield from results
-        if too_long:
-            logger.warning(
-                f"{too_long} of {total} sentences are cut to the limit of {limit} source tokens. "
-                "Split long lines into sentences."
-            )
+        total = cut_short = 0
+        for decoded in self._decode(decode, sources, batches):
+            total += 1
+            cut_short += decoded.hypotheses[0].reached_limit
+            yield decoded
         if cut_short:
             logger.warning(
                 f"{cut_short} of {total} translations were cut at the length limit, which "
                 "--max-len-a and --max-len-b set, up to the model's "
                 f"{self._ensemble.max_target_positions} tokens."
             )
+
+    def score(
+        self, sources: Sentences, batches: Iterable[Indices], references: Sentences
+    ) -> Iterator[Decoded]:
+        def decode(part: Indices, width: int) -> Found:
+            sides = ([side[index] for index in part] for side in (sources, references))
+            return score_references(self._ensemble, *sides)
+
+        return self._decode(decode, sources, batches)
+
+    def _decode(
+        self,
+        decode: Callable[[Indices, int], Found],
+        sources: Sentences,
+        batches: Iterable[Indices],
+    ) -> Iterator[Decoded]:
+        for batch in batches:
+            started, width = time.perf_counter(), int(sources.lengths[batch].max())
+            for part, found in self._slicer.run(decode, batch, width):
+                seconds = (time.perf_counter() - started) / len(part)
+                for index, hypotheses in zip(part.tolist(), found, strict=True):
+                    yield Decoded(index, sources[index].tolist(), hypotheses, seconds)
+                started = time.perf_counter()
 
     def _warn_of_unknowns(self, sources: list[list[int]]) -> None:
         tokens = sum(len(ids) - 1 for ids in sources)

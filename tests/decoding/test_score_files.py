@@ -37,11 +37,11 @@ def test_h_and_t_lines_get_fairseqs_score(golden, files, caplog, file, flags, ca
 def test_order_case_and_sentences(files):
     pair = files(["a b C d <unk>", ""], ["a b c d <unk> f", "g"])
     assert run("score", *pair, "--order 2")[1:] == [
-        "BLEU2 = 25.96, 60.0/25.0 (BP=0.670, ratio=0.714, syslen=5, reflen=7)"
+        "BLEU2 = 29.93, 50.0/25.0 (BP=0.846, ratio=0.857, syslen=6, reflen=7)"
     ]
     assert run("score", *pair, "--order 2 --ignore-case --sentence-bleu")[1:] == [
         "0 BLEU2 = 65.50, 80.0/80.0 (BP=0.819, ratio=0.833, syslen=5, reflen=6)",
-        "1 BLEU2 = 0.00, 0.0/100.0 (BP=0.000, ratio=0.000, syslen=0, reflen=1)",
+        "1 BLEU2 = 0.00, 0.0/100.0 (BP=1.000, ratio=1.000, syslen=1, reflen=1)",
     ]
 
 

@@ -11,6 +11,8 @@ import pytest
 SCORE_TOLERANCE = 1e-4
 # P lines are rounded to four decimals, and fairseq's are differences of fp32 running sums.
 TOKEN_SCORE_TOLERANCE = 3e-4
+# fairseq's n-gram hash sometimes collides, and one false match can move a precision this far.
+TOKEN_BLEU_TOLERANCE = 0.21
 
 
 def run(command, *arguments):
@@ -54,5 +56,7 @@ def assert_same_output(ours, theirs):
             numbers = [[float(x) for x in " ".join(fields).split()] for fields in (mine, wanted)]
             tolerance = TOKEN_SCORE_TOLERANCE if label[0] == "P" else SCORE_TOLERANCE
             assert numbers[0] == pytest.approx(numbers[1], abs=tolerance), (label, numbers)
-    closing = [[line for line in lines if line.startswith("Generate ")] for lines in (ours, theirs)]
-    assert closing[0] == closing[1], closing
+    closing = ["".join(x for x in lines if x.startswith("Generate ")) for lines in (ours, theirs)]
+    mine, wanted = ([float(x) for x in re.findall(r"[\d.]+", line)] for line in closing)
+    tolerance = TOKEN_BLEU_TOLERANCE if "BLEU4" in closing[1] else 0
+    assert mine == pytest.approx(wanted, abs=tolerance), closing
