@@ -6,6 +6,7 @@ from mtdist.checkpoint.fairseq.dictionaries import Languages
 from mtdist.checkpoint.fairseq.reader import FairseqFile
 from mtdist.checkpoint.file import Checkpoint, is_pickled, read_checkpoint
 from mtdist.config.options import Values, flatten
+from mtdist.errors import DataError
 from mtdist.text.vocabulary import VocabularyPair
 
 
@@ -15,15 +16,24 @@ def load_checkpoint(
     *,
     for_training: bool = False,
     languages: Languages = (None, None),
+    dictionaries_in: Path | None = None,
 ) -> Checkpoint:
     """Read the model, and the training state only if it is asked for.
 
     `vocabularies` are the data's, and must fit the model. Our files keep their own. fairseq's have
-    none, so they get these, or else the ones beside the file, among which `languages` choose.
+    none, so they get these, or else the `languages` of the folder `dictionaries_in`. By default
+    that is the file's own, where fairseq's released models have them.
     """
     if is_fairseq_file(path):
-        return FairseqFile(path).as_checkpoint(vocabularies, languages, for_training)
+        folder = dictionaries_in or path.parent
+        return FairseqFile(path).as_checkpoint(vocabularies, folder, languages, for_training)
     checkpoint = read_checkpoint(path, for_training=for_training)
+    for asked, own in zip(languages, checkpoint.vocabularies, strict=True):
+        if asked not in (None, own.language):
+            raise DataError(
+                f"{path} translates {checkpoint.vocabularies.languages}. "
+                "Check --source-lang and --target-lang."
+            )
     if vocabularies:
         checkpoint.vocabularies.require_same_ids(vocabularies, path)
     return checkpoint

@@ -1,7 +1,6 @@
 """A fairseq checkpoint holds no dictionaries: finding them, and checking that they fit."""
 
 from dataclasses import dataclass
-from itertools import permutations
 from pathlib import Path
 
 from mtdist.config.common import DataBinConfig
@@ -23,32 +22,22 @@ class DictionaryClues:
     sizes: tuple[int, int]
     joined: bool
 
-    def vocabularies_beside(self, asked: Languages) -> VocabularyPair:
-        """From the checkpoint's own folder, where fairseq's released models have them."""
-        folder = self.path.parent
+    def vocabularies_in(self, folder: Path, asked: Languages) -> VocabularyPair:
         source, target = (a or stored for a, stored in zip(asked, self.languages, strict=True))
-        codes = sorted(file.name[len("dict.") : -len(".txt")] for file in folder.glob("dict.*.txt"))
-        pairs = [
-            (a, b) for a, b in permutations(codes, 2) if source in (None, a) and target in (None, b)
-        ]
+        pairs = self._directions(folder, source, target)
         if not pairs:
             files = " and ".join(f"dict.{code or 'LANG'}.txt" for code in (source, target))
             raise DataError(
                 f"{self.path} is a fairseq checkpoint, which holds no dictionaries, and {folder} "
                 f"lacks {files}.\nName the data-bin that it was trained on, or copy them there."
             )
-        if len(pairs) > 1:
-            size_of = {code: len(Dictionary.load(dictionary_path(folder, code))) for code in codes}
-            pairs = [(a, b) for a, b in pairs if (size_of[a], size_of[b]) == self.sizes] or pairs[
-                :1
-            ]
-        if len(pairs) > 1 and not any(folder.glob("*.idx")):
-            raise ConfigError(
-                f"{self.path} does not record its languages, and the dictionaries beside it fit "
-                f"{' or '.join(map('-'.join, pairs))}. Choose with --source-lang and --target-lang."
-            )
         if len(pairs) == 1:
             source, target = pairs[0]
+        elif not any(folder.glob("*.idx")):  # a data-bin's file names tell, as they told fairseq
+            raise ConfigError(
+                f"{self.path} does not record its languages, and the dictionaries in {folder} fit "
+                f"{' or '.join(map('-'.join, pairs))}. Choose with --source-lang and --target-lang."
+            )
         config = DataBinConfig(data=folder, source_lang=source, target_lang=target)
         return DataBin(config).vocabularies
 
@@ -78,3 +67,16 @@ class DictionaryClues:
                 f"{self.path} was trained with a joined dictionary, but these two differ: "
                 f"{difference}.\nUse the dictionary that it was trained with."
             )
+
+    def _directions(
+        self, folder: Path, source: str | None, target: str | None
+    ) -> list[tuple[str, str]]:
+        """Those that the folder has dictionaries for, narrowed down by size if they are several."""
+        codes = sorted(file.name[len("dict.") : -len(".txt")] for file in folder.glob("dict.*.txt"))
+        pairs = [(a, b) for a in codes for b in codes if a != b]
+        pairs = [(a, b) for a, b in pairs if source in (None, a) and target in (None, b)]
+        if len(pairs) < 2:
+            return pairs
+        size_of = {code: len(Dictionary.load(dictionary_path(folder, code))) for code in codes}
+        fitting = [(a, b) for a, b in pairs if (size_of[a], size_of[b]) == self.sizes]
+        return fitting or pairs[:1]  # `require_fit` then gives the sizes

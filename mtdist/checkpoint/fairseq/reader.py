@@ -16,7 +16,7 @@ from mtdist.checkpoint.fairseq.flags import (
     training_options,
 )
 from mtdist.checkpoint.fairseq.shapes import expected_shapes
-from mtdist.checkpoint.fairseq.unpickling import unpickle, verify_archive
+from mtdist.checkpoint.fairseq.unpickling import unpickle
 from mtdist.checkpoint.fairseq.weights import (
     SOURCE_EMBEDDINGS,
     TARGET_EMBEDDINGS,
@@ -56,16 +56,20 @@ class FairseqFile:
             )
 
     def as_checkpoint(
-        self, vocabularies: VocabularyPair | None, languages: Languages, for_training: bool
+        self,
+        vocabularies: VocabularyPair | None,
+        folder: Path,
+        languages: Languages,
+        for_training: bool,
     ) -> Checkpoint:
-        verify_archive(self._path)
+        """Without `vocabularies`, it takes those in `folder`."""
         with self._expecting_fairseqs_layout():
             parameters = trained_parameters(self._stored, self.model_config)
             weights = with_our_names(parameters)
             self._require_equal_copies()
             training = self._read_training_state(parameters) if for_training else None
         self._require_our_shapes(weights)
-        vocabularies = vocabularies or self._clues.vocabularies_beside(languages)
+        vocabularies = vocabularies or self._clues.vocabularies_in(folder, languages)
         self._clues.require_fit(vocabularies)
         if self._arch != self.model_config.arch:
             logger.info("%s has --arch %s, read as a plain transformer", self._path, self._arch)

@@ -1,9 +1,9 @@
 """The allow-list. A pickle can name any function, so no name in a file is ever imported."""
 
+import pickle
 import re
 import warnings
 import zipfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -63,33 +63,42 @@ _STAND_INS: list[Any] = [
 
 
 def unpickle(path: Path) -> Any:
-    """Tensors and plain containers, as torch allows them, and a `Record` for anything else."""
+    """Tensors and plain containers, as torch allows them, and a `Record` for what is listed."""
     try:
+        with path.open("rb") as file:
+            is_archive = file.read(2) == b"PK"
+        if is_archive:
+            _verify_checksums(path)
         with torch.serialization.safe_globals(_STAND_INS), warnings.catch_warnings(action="ignore"):
             # Mapped, the optimizer's two thirds of a file take no memory unless they are used.
-            return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:  # a damaged pickle can fail in any way
+            return torch.load(path, "cpu", weights_only=True, mmap=is_archive)
+    except pickle.UnpicklingError as error:  # torch's own text advises loading it unchecked
         if name := re.search(r"GLOBAL (\S+)", str(error)):
             raise DataError(
                 f"{path} is refused: it names {name[1]}, which is not on mtdist's allow-list, and "
                 "loading it could run code.\nIf you trust the file, load it where it was made, "
                 "remove that object, and save it again."
             ) from None
-        raise DamagedCheckpointError(path, "torch cannot read it; it may be cut short") from None
+        raise DamagedCheckpointError(path, "its pickle is not one that fairseq writes") from None
+    except Exception as error:  # a damaged file can fail in any way
+        first_sentence = str(error).partition("\n")[0].partition(". ")[0]
+        raise DamagedCheckpointError(path, first_sentence or "it is cut short") from None
 
 
-def verify_archive(path: Path) -> None:
-    """torch writes a checksum for each tensor, but never looks at it again."""
-    # Legacy files are not archives, and some large ones have headers that only torch can read.
-    with suppress(zipfile.BadZipFile, NotImplementedError), zipfile.ZipFile(path) as archive:
-        for member in filter(lambda member: member.CRC, archive.infolist()):
-            with archive.open(member) as file:
-                try:
+def _verify_checksums(path: Path) -> None:
+    """torch writes one for each tensor, unless told not to, but never looks at it again."""
+    if not zipfile.is_zipfile(path):
+        raise EOFError("its end is missing")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in filter(lambda member: member.CRC, archive.infolist()):
+                with archive.open(member) as file:
                     while file.read(2**24):
                         pass
-                except (zipfile.BadZipFile, EOFError):
-                    detail = f"{member.filename} fails the checksum"
-                    raise DamagedCheckpointError(path, detail) from None
+    except zipfile.BadZipFile as error:
+        # Past 4 GiB, some versions of torch wrote headers that only torch can read.
+        if "CRC" in str(error) or path.stat().st_size < 2**32:
+            raise
 
 
 def plain(value: Any) -> Any:
