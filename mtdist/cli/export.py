@@ -1,0 +1,14 @@
+import sys
+
+from mtdist.config.export import ExportConfig
+from mtdist.config.flags import parse_flags
+from mtdist.logs import log_to
+
+
+def run(arguments: list[str]) -> None:
+    config = parse_flags(ExportConfig, "mtdist export", arguments)
+    log_to(sys.stderr)
+
+    from mtdist.export.folder import export
+
+    print(export(config))

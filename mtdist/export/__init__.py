@@ -1,0 +1,1 @@
+"""Trained models for other libraries: CTranslate2, Hugging Face and fairseq."""

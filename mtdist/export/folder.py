@@ -1,0 +1,48 @@
+"""`mtdist export`: one folder with the model, its tokenizer and the lines that use them."""
+
+import logging
+from pathlib import Path
+
+from mtdist.checkpoint.loading import is_fairseq_file, load_checkpoint
+from mtdist.config.export import ExportConfig
+from mtdist.errors import ConfigError
+from mtdist.export.ctranslate2 import write_ctranslate2
+from mtdist.export.fairseq import write_fairseq
+from mtdist.export.huggingface.writer import write_huggingface
+from mtdist.export.job import Job
+from mtdist.export.segmentation import Segmentation
+from mtdist.files import PARTIAL_SUFFIX, staged_folder
+
+logger = logging.getLogger(__name__)
+
+_WRITERS = {
+    "ctranslate2": write_ctranslate2,
+    "huggingface": write_huggingface,
+    "fairseq": write_fairseq,
+}
+
+
+def export(config: ExportConfig) -> str:
+    """Write the folder, whole or not at all, and return the code that translates with it."""
+    _require_unused(config.output)
+    languages = (config.source_lang, config.target_lang)
+    checkpoint = load_checkpoint(config.path, languages=languages, dictionaries_in=config.data)
+    if config.data and not is_fairseq_file(config.path):
+        logger.info("--data is not needed: %s holds its dictionaries", config.path)
+    segmentation = Segmentation.of(checkpoint.vocabularies, config.text)
+    with staged_folder(config.output) as staging:
+        usage = _WRITERS[config.to](Job(config, checkpoint, segmentation, staging))
+        (staging / "README.md").write_text(usage.as_readme(checkpoint.vocabularies), "utf-8")
+    logger.info("wrote %s; its README.md holds these lines too", config.output)
+    return usage.as_script()
+
+
+def _require_unused(folder: Path) -> None:
+    # An export that was killed leaves its hidden staging folder, and nothing else.
+    if folder.exists() and (
+        not folder.is_dir() or any(file.suffix != PARTIAL_SUFFIX for file in folder.iterdir())
+    ):
+        raise ConfigError(
+            f"--output {folder} is in use, and export overwrites nothing. "
+            "Name a new or empty folder."
+        )

@@ -1,0 +1,1 @@
+"""A model and a tokenizer for transformers, written without importing it."""

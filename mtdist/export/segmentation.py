@@ -1,0 +1,150 @@
+"""How raw text becomes a model's symbols: the files for it, and the code that applies them."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from mtdist.config.export import ExportedTokenizerConfig
+from mtdist.errors import ConfigError, DataError
+from mtdist.export.bpe_codes import BpeCodes
+from mtdist.text.dictionary import SPECIAL_SYMBOLS, Dictionary
+from mtdist.text.subwords import WORD_START, SubwordModel
+from mtdist.text.vocabulary import VocabularyPair
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Tags and user symbols may be missing from the right tokenizer. Another's lacks far more.
+_LEAST_KNOWN_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Segmentation:
+    """At most one of `subwords` and `codes` is set; each holds the source's and the target's."""
+
+    languages: tuple[str, str]
+    config: ExportedTokenizerConfig
+    subwords: tuple[SubwordModel, SubwordModel] | None = None
+    codes: tuple[BpeCodes, BpeCodes] | None = None
+
+    @classmethod
+    def of(cls, vocabularies: VocabularyPair, config: ExportedTokenizerConfig) -> "Segmentation":
+        """The one on the command line, or else the checkpoint's own."""
+        source, target = vocabularies
+        languages = (source.language, target.language)
+        if config.spm_model:
+            subwords = _one_a_side([SubwordModel.load(path) for path in config.spm_model])
+            _require_fit(vocabularies, [model.pieces() for model in subwords], "--spm-model")
+            return cls(languages, config, subwords=subwords)
+        if config.bpe_codes:
+            codes = _one_a_side([BpeCodes.load(path) for path in config.bpe_codes])
+            _require_fit(vocabularies, [side.symbols() for side in codes], "--bpe-codes")
+            return cls(languages, config, codes=codes)
+        if source.subwords and target.subwords:
+            return cls(languages, config, subwords=(source.subwords, target.subwords))
+        if config.bpe:
+            raise ConfigError(f"--bpe {config.bpe} needs --spm-model.")
+        if flag := _flag_for_marks(source.dictionary):
+            logger.warning(
+                f"the model reads subwords, but no tokenizer is known, so the export takes text "
+                f"that is already segmented. Give {flag} to make it take raw text."
+            )
+        return cls(languages, config)
+
+    @property
+    def uses_moses(self) -> bool:
+        return self.config.tokenizer == "moses"
+
+    @property
+    def file_names(self) -> list[str]:
+        """The source's and the target's, or none."""
+        pattern = "spm.{}.model" if self.subwords else "bpe.{}.codes"
+        return [*map(pattern.format, self.languages)] if self.subwords or self.codes else []
+
+    @property
+    def packages(self) -> list[str]:
+        needed = {
+            "sacremoses": self.uses_moses,
+            "sentencepiece": self.subwords,
+            "subword-nmt": self.codes,
+        }
+        return [package for package, is_needed in needed.items() if is_needed]
+
+    def write_files(self, folder: Path) -> None:
+        contents = [model.serialized for model in self.subwords or ()]
+        contents += [codes.as_text().encode() for codes in self.codes or ()]
+        for name, content in zip(self.file_names, contents, strict=True):
+            (folder / name).write_bytes(content)
+
+    def python(self) -> tuple[list[str], str]:
+        """Imports, and code that defines `split` and `join` from the files in `folder`."""
+        imports, setup, words = [], [], "text"
+        if self.uses_moses:
+            source, target = self.languages
+            imports.append("import sacremoses")
+            setup.append(f"moses = sacremoses.MosesTokenizer({source!r})")
+            setup.append(f"unmoses = sacremoses.MosesDetokenizer({target!r})")
+            dashes, escape = not self.config.moses_no_dash_splits, not self.config.moses_no_escape
+            setup.append(f"rules = dict(aggressive_dash_splits={dashes}, escape={escape})")
+            words = "moses.tokenize(text, return_str=True, **rules)"
+        paths = [f"folder + {'/' + name!r}" for name in self.file_names]
+        if self.subwords:
+            imports.append("import sentencepiece")
+            for side, path in zip(VocabularyPair._fields, paths, strict=True):
+                setup.append(f"{side}_spm = sentencepiece.SentencePieceProcessor({path})")
+            split, join = f"source_spm.encode({words}, out_type=str)", "target_spm.decode(symbols)"
+        elif self.codes:
+            imports.append("import subword_nmt.apply_bpe")
+            setup.append(f"with open({paths[0]}, encoding='utf-8') as codes:")
+            setup.append("    bpe = subword_nmt.apply_bpe.BPE(codes)")
+            split = f"bpe.segment_tokens({words}.split())"
+            join = "(' '.join(symbols) + ' ').replace('@@ ', '').strip()"
+        else:
+            split, join = f"{words}.split()", "' '.join(symbols)"
+        if self.uses_moses:
+            join = f"unmoses.detokenize({join}.split())"
+        functions = (
+            f"\ndef split(text):\n    return {split}\n\ndef join(symbols):\n    return {join}"
+        )
+        return imports, "\n".join([*setup, functions])
+
+
+def distinct_symbols(dictionary: Dictionary) -> list[str]:
+    """A name for each id. Of a symbol that is listed twice, text only ever gets one id."""
+    last = {symbol: index for index, symbol in enumerate(dictionary.symbols)}
+    last |= {symbol: index for index, symbol in enumerate(SPECIAL_SYMBOLS)}
+    return [s if last[s] == i else f"{s}#{i}" for i, s in enumerate(dictionary.symbols)]
+
+
+def _one_a_side(given: Sequence[T]) -> tuple[T, T]:
+    return given[0], given[-1]
+
+
+def _require_fit(vocabularies: VocabularyPair, made: Sequence[Iterable[str]], flag: str) -> None:
+    """`made` holds the symbols that each side's tokenizer can make."""
+    known = [set(symbols) for symbols in made]
+    if vocabularies.source.dictionary == vocabularies.target.dictionary:
+        known = [known[0] | known[1]] * 2
+    for vocabulary, makeable in zip(vocabularies, known, strict=True):
+        # Any tokenizer passes a lone character through, so those tell nothing.
+        symbols = [s for s in _text_symbols(vocabulary.dictionary) if len(s.removesuffix("@@")) > 1]
+        strangers = [symbol for symbol in symbols if symbol not in makeable]
+        if len(strangers) > (1 - _LEAST_KNOWN_SHARE) * len(symbols):
+            raise DataError(
+                f"{flag} did not segment this model's [{vocabulary.language}] text: it cannot make "
+                f"{len(strangers)} of the dictionary's {len(symbols)} subwords, such as "
+                f"{strangers[0]!r}.\nGive the file that did, or one a side as SOURCE,TARGET."
+            )
+
+
+def _flag_for_marks(dictionary: Dictionary) -> str | None:
+    if any(symbol.startswith(WORD_START) for symbol in dictionary.symbols):
+        return "--spm-model"
+    return "--bpe-codes" if any(symbol.endswith("@@") for symbol in dictionary.symbols) else None
+
+
+def _text_symbols(dictionary: Dictionary) -> list[str]:
+    return [s for s in dictionary.symbols[len(SPECIAL_SYMBOLS) :] if not s.startswith("madeupword")]

@@ -1,0 +1,74 @@
+"""Models to export, and what mtdist's own decoder makes of them."""
+
+import random
+
+import torch
+
+from mtdist.checkpoint.file import Checkpoint, write_checkpoint
+from mtdist.config.decoding import SearchConfig
+from mtdist.config.export import ExportConfig
+from mtdist.config.flags import parse_flags
+from mtdist.config.model import ModelConfig
+from mtdist.config.resolve import resolve
+from mtdist.decoding.beam_search import beam_search
+from mtdist.export.folder import export
+from mtdist.model.packing import pack
+from mtdist.model.transformer import Transformer
+from mtdist.text.dictionary import EOS, Dictionary
+from mtdist.text.vocabulary import Vocabulary, VocabularyPair
+
+SMALL = {"arch": "transformer_tiny", "encoder_embed_dim": 16, "encoder_ffn_embed_dim": 24}
+PRE_NORM = {"encoder_normalize_before": True, "decoder_normalize_before": True}
+LEARNED = {"encoder_learned_pos": True, "decoder_learned_pos": True}
+
+
+def random_checkpoint(sizes=(40, 40), vocabularies=None, seed=0, **options):
+    """Its words are w4, w5 and so on, by id, unless `vocabularies` are given."""
+    vocabularies = vocabularies or VocabularyPair(
+        *(
+            Vocabulary(language, Dictionary((f"w{index}", 1) for index in range(4, size)))
+            for language, size in zip(("en", "de"), sizes, strict=True)
+        )
+    )
+    config = resolve(ModelConfig, [], SMALL | options)
+    torch.manual_seed(seed)
+    model = Transformer(config, *(len(side.dictionary) for side in vocabularies))
+    # Fresh biases and norms are all zeros and ones, which would hide their misuse.
+    weights = {n: p.detach() + 0.1 * torch.randn_like(p) for n, p in model.named_parameters()}
+    return Checkpoint(config, vocabularies, weights)
+
+
+def random_text(vocabulary, count, seed):
+    generator, words = random.Random(seed), vocabulary.dictionary.symbols[EOS + 2 :]
+    return [" ".join(generator.choices(words, k=generator.randint(1, 9))) for _ in range(count)]
+
+
+def run_export(checkpoint, to, folder, *flags):
+    """Returns the lines that the command prints. `checkpoint` may be a path."""
+    if isinstance(checkpoint, Checkpoint):
+        write_checkpoint(checkpoint, folder.with_suffix(".safetensors"))
+        checkpoint = folder.with_suffix(".safetensors")
+    arguments = [*map(str, (checkpoint, "--to", to, "--output", folder, *flags))]
+    return export(parse_flags(ExportConfig, "mtdist export", arguments))
+
+
+def run_python(code):
+    """What the printed lines define."""
+    names = {}
+    exec(code, names)
+    return names
+
+
+def our_best(checkpoint, sources, **search):
+    found = beam_search(checkpoint.build_model(), sources, SearchConfig(**search))
+    return [best for best, *_ in found]
+
+
+@torch.no_grad()
+def our_log_probabilities(checkpoint, source, target):
+    """Of each token of `target`, after the ones before it."""
+    model = checkpoint.build_model()
+    packed = pack([source], model.device)
+    cache = model.decoder.start(model.encoder(packed), packed)
+    steps = zip([EOS, *target], target, strict=False)
+    return [model.decoder.step(torch.tensor([last]), cache)[0, new].item() for last, new in steps]
