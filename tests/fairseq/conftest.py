@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import ROOT, Processes
+from tests.support.processes import ROOT
 
 
 class Fairseq:
@@ -35,9 +35,8 @@ def fairseq_environment():
 
 
 @pytest.fixture
-def fairseq(fairseq_environment, tmp_path):
-    with Processes(tmp_path) as started:
-        yield Fairseq(fairseq_environment, started)
+def fairseq(fairseq_environment, processes):
+    return Fairseq(fairseq_environment, processes)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
