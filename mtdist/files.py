@@ -1,5 +1,6 @@
 """Writing files so that a failure leaves nothing half-written."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -20,6 +21,8 @@ def atomic_file(path: Path) -> Iterator[Path]:
         yield partial
         _flush_to_disk(partial)
         partial.replace(path)
+        with suppress(OSError):  # not every file system can
+            _flush_to_disk(path.parent)
     except OSError as error:
         raise DataError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
@@ -48,6 +51,19 @@ def staged_folder(folder: Path) -> Iterator[Path]:
                 path.rmdir()
 
 
+def append_line(path: Path, line: str) -> None:
+    """Add a whole line or nothing."""
+    data = f"{line}\n".encode()
+    with path.open("ab", buffering=0) as file:
+        end = file.tell()
+        if file.write(data) < len(data):
+            file.truncate(end)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
 def _flush_to_disk(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

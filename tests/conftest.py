@@ -60,8 +60,18 @@ def runs(processes, toy_bin):
 
 
 @pytest.fixture(scope="session")
-def unbroken(toy_bin, tmp_path_factory):
-    """The save folder of the standard run on one rank. Every other way to run it must agree."""
-    with Processes(tmp_path_factory.mktemp("unbroken")) as started:
-        Runs(started, toy_bin).alone("--update-freq", 2, save_dir="run").finish()
-        return started.folder / "run"
+def run_once(toy_bin, tmp_path_factory):
+    """Makes the save folder of a run on one rank, for several tests to compare with."""
+
+    def run(*flags):
+        with Processes(tmp_path_factory.mktemp("reference")) as started:
+            Runs(started, toy_bin).alone(*flags).finish()
+            return started.folder / "run"
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def unbroken(run_once):
+    """The standard run. Every other way to run it must agree."""
+    return run_once("--update-freq", 2)

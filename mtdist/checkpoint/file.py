@@ -5,7 +5,7 @@ import json
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,24 @@ class DamagedCheckpointError(DataError):
 
 
 @dataclass(frozen=True)
+class Score:
+    """The validation result by which checkpoints are ranked."""
+
+    metric: str
+    value: float
+    higher_is_better: bool
+    basis: str
+    """The data and the settings behind the value."""
+
+    def is_comparable(self, other: "Score") -> bool:
+        return replace(self, value=other.value) == other
+
+    @property
+    def merit(self) -> float:
+        return self.value if self.higher_is_better else -self.value
+
+
+@dataclass(frozen=True)
 class TrainingState:
     """What resuming needs besides the weights."""
 
@@ -43,6 +61,11 @@ class TrainingState:
     options: Values
     progress: Values
     optimizer: Tensors
+    """Empty if it was not kept."""
+    branch: int = 0
+    """How often the run has been restored or reset, which may set its update count back."""
+    score: Score | None = None
+    """Of these very weights, if they were validated."""
 
 
 @dataclass(frozen=True)
@@ -54,21 +77,23 @@ class Checkpoint:
     training: TrainingState | None = None
 
     def build_model(self) -> Transformer:
-        # Drawing the first weights must not disturb the caller's random numbers.
-        with torch.random.fork_rng(devices=[]):
-            model = Transformer(self.model_config, *(len(v.dictionary) for v in self.vocabularies))
-        for name, parameter in model.named_parameters():
-            parameter.data = self.weights[name]
-        return model.eval()
+        return Transformer.with_weights(self.model_config, self.weights)
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Enough for nodes to compare their checkpoints."""
+    """Enough to compare checkpoints, from their headers alone."""
 
     run_id: str
+    branch: int
     num_updates: int
     tensors_digest: str
+    score: Score | None
+
+    @property
+    def age(self) -> tuple[int, int]:
+        """Higher for a later checkpoint of the same run."""
+        return self.branch, self.num_updates
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
@@ -85,6 +110,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     if state := checkpoint.training:
         arrays |= _prefixed("optimizer.", state.optimizer)
         manifest |= {"run_id": state.run_id, "options": state.options, "progress": state.progress}
+        manifest |= {"branch": state.branch, "score": state.score and asdict(state.score)}
     manifest["crc32"] = {name: _checksum(array) for name, array in sorted(arrays.items())}
     text = json.dumps(manifest)
     metadata = {"mtdist_format": str(FORMAT_VERSION), "manifest": text, "sha256": _digest(text)}
@@ -107,8 +133,11 @@ def read_checkpoint(path: Path, *, for_training: bool = False) -> Checkpoint:
         )
         training = None
         if for_training and "run_id" in manifest:
-            parts = (manifest[key] for key in ("run_id", "options", "progress"))
-            training = TrainingState(*parts, reader.tensors("optimizer."))  # type: ignore[call-arg]
+            summary, optimizer = reader.summary(), reader.tensors("optimizer.")
+            options, progress = manifest["options"], manifest["progress"]
+            training = TrainingState(
+                summary.run_id, options, progress, optimizer, summary.branch, summary.score
+            )
         model_config = build(ModelConfig, manifest["model"])
         weights = reader.tensors("model.")
         return Checkpoint(model_config, VocabularyPair(*vocabularies), weights, training)
@@ -119,16 +148,12 @@ def verify_checkpoint(path: Path) -> Summary:
     with _open(path) as reader:
         for _ in reader.arrays(""):
             pass
-        manifest = reader.manifest
-    if "run_id" not in manifest:
-        raise DataError(f"{path} holds a model, but no training state to resume from.")
-    digest = _digest(json.dumps(manifest["crc32"]))
-    return Summary(manifest["run_id"], manifest["progress"]["num_updates"], digest)
+        return reader.summary()
 
 
-def read_progress(path: Path) -> Values:
+def read_summary(path: Path) -> Summary:
     with _open(path) as reader:
-        return dict(reader.manifest["progress"])
+        return reader.summary()
 
 
 def is_pickled(path: Path) -> bool:
@@ -155,6 +180,18 @@ class _Reader:
         if _digest(text) != metadata.get("sha256"):
             raise DamagedCheckpointError(path, "its header fails the checksum")
         self.manifest: Values = json.loads(text)
+
+    def summary(self) -> Summary:
+        manifest = self.manifest
+        if "run_id" not in manifest:
+            raise DataError(f"{self._path} holds a model, but no training state to resume from.")
+        return Summary(
+            run_id=manifest["run_id"],
+            branch=manifest.get("branch", 0),
+            num_updates=manifest["progress"]["num_updates"],
+            tensors_digest=_digest(json.dumps(manifest["crc32"])),
+            score=Score(**manifest["score"]) if manifest.get("score") else None,
+        )
 
     def arrays(self, prefix: str) -> Iterator[tuple[str, NDArray[Any]]]:
         for name, checksum in self.manifest["crc32"].items():

@@ -5,6 +5,8 @@ import logging
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,15 +15,15 @@ from mtdist.checkpoint.file import (
     DamagedCheckpointError,
     Summary,
     is_pickled,
+    read_summary,
     verify_checkpoint,
     write_checkpoint,
 )
+from mtdist.checkpoint.names import LAST, PREVIOUS, is_managed
 from mtdist.errors import DataError, describe_os_error
 from mtdist.files import PARTIAL_SUFFIX, atomic_file
 
 logger = logging.getLogger(__name__)
-
-LAST, BEST, PREVIOUS = "checkpoint_last", "checkpoint_best", "checkpoint_last.previous"
 
 
 class SaveFolder:
@@ -52,18 +54,29 @@ class SaveFolder:
         except OSError as error:
             raise DataError(f"Cannot use --save-dir: {describe_os_error(error)}.") from None
         self.is_writer = True
-        for link in self.path.glob("checkpoint*.pt"):
-            if link.is_file() and is_pickled(link):
-                raise DataError(
-                    f"{link} is a fairseq checkpoint, which mtdist neither resumes nor "
-                    "overwrites. Choose another --save-dir."
-                )
 
     def owner(self) -> str:
         return self._lock_path.read_text()
 
-    def checkpoints(self) -> list[Path]:
-        return sorted(self.path.glob("checkpoint*.safetensors"))
+    def summaries(self) -> dict[str, Summary]:
+        """Of the checkpoints under names that a run gives, by stem. Reads only their headers."""
+        found = {}
+        for path in sorted(self.path.glob("checkpoint*.safetensors")):
+            if is_managed(path.stem):
+                with suppress(DataError):
+                    found[path.stem] = read_summary(path)
+        return found
+
+    def fairseq_file(self, stem: str) -> Path | None:
+        """A checkpoint of fairseq's own that stands where our link of this name belongs."""
+        link = self.path / f"{stem}.pt"
+        return link if link.is_file() and is_pickled(link) else None
+
+    def remove(self, stem: str) -> None:
+        link = self.path / f"{stem}.pt"
+        if link.is_symlink() and link.readlink().name == self.file(stem).name:
+            link.unlink()
+        self.file(stem).unlink(missing_ok=True)
 
     def require_room(self, size_bytes: int) -> None:
         free = shutil.disk_usage(self.path).free
@@ -77,7 +90,8 @@ class SaveFolder:
         """Verify the checkpoint of this name, restoring it from a stand-in if that is needed."""
         path = self.file(stem)
         # Copying a folder often turns the .pt link into the only copy.
-        stand_ins = [path.with_suffix(".pt"), *([self.file(PREVIOUS)] if stem == LAST else [])]
+        stand_ins = [] if self.fairseq_file(stem) else [path.with_suffix(".pt")]
+        stand_ins += [self.file(PREVIOUS)] if stem == LAST else []
         damage = None
         for candidate in filter(Path.exists, [path, *stand_ins]):
             try:
@@ -95,8 +109,10 @@ class SaveFolder:
             raise damage
         return None
 
-    def save(self, checkpoint: Checkpoint, other_stems: Sequence[str]) -> None:
-        """Save as the last checkpoint and under `other_stems`."""
+    def save(
+        self, checkpoint: Checkpoint, other_stems: Sequence[str], *, lean_others: bool = False
+    ) -> None:
+        """Save as the last checkpoint and under `other_stems`, there perhaps without optimizer."""
         if other_stems and not self.file(LAST).exists():
             self.save(checkpoint, [])  # others without a last one would look like another run's
         # The last one lands last, so that a run which resumes from it has lost none of the others.
@@ -104,7 +120,11 @@ class SaveFolder:
             write_checkpoint(checkpoint, original)
             for stem in other_stems:
                 with self.replacing(stem) as copy:
-                    shutil.copyfile(original, copy)
+                    if lean_others and checkpoint.training:
+                        lean = replace(checkpoint.training, optimizer={})
+                        write_checkpoint(replace(checkpoint, training=lean), copy)
+                    else:
+                        shutil.copyfile(original, copy)
 
     @contextmanager
     def replacing(self, stem: str) -> Iterator[Path]:
@@ -118,6 +138,10 @@ class SaveFolder:
                 path.replace(self.file(PREVIOUS))
         self._damaged.discard(stem)
         link = path.with_suffix(".pt")
+        if self.fairseq_file(stem):
+            names = (self.path / f"{stem}.fairseq{number or ''}.pt" for number in count())
+            kept = link.rename(next(name for name in names if not name.exists()))
+            logger.info("fairseq's %s is now %s", link, kept.name)
         with suppress(OSError):  # some file systems have no links, and only scripts need them
             link.unlink(missing_ok=True)
             link.symlink_to(path.name)

@@ -20,7 +20,7 @@ from mtdist.cluster.bandwidth import (
 from mtdist.cluster.group import BackendError, Group, TorchGroup, backend_errors
 from mtdist.cluster.interfaces import choose_interface, open_listener
 from mtdist.cluster.ladder import RUNG_NAMES
-from mtdist.cluster.messages import Assignment, Connected, Ready, Start
+from mtdist.cluster.messages import Connected, Ready, Start
 from mtdist.cluster.worker_side import SupervisorLink
 from mtdist.config.cluster import ClusterConfig
 from mtdist.errors import ClusterError
@@ -33,6 +33,8 @@ class Connection:
     group: Group
     facts: dict[str, object]
     """How the group came about, for the run's records."""
+    memory_budget: int | None
+    """What a worker that ran out of memory has asked its successors to keep to."""
     busbw: float | None = None
     """In GB/s, as the start-up check measured it. None with one rank."""
 
@@ -68,30 +70,32 @@ def connect(
         versions=library_versions(device),
     )
     start = supervisor.wait_for_start(ready)
-    facts: dict[str, object] = {"generation": start.generation, "world_size": assignment.world_size}
-    if assignment.world_size == 1:
+    facts: dict[str, object] = {"generation": start.generation, "world_size": start.world_size}
+    for warning in start.warnings:
+        logger.warning(warning)
+    if start.world_size == 1:
+        if listener:
+            listener.close()
         supervisor.send(Connected())
-        return Connection(Group(), facts)
+        return Connection(Group(), facts, start.memory_budget)
 
     assert start.peer_host
     interface = choose_interface(config.socket_ifname, start.peer_host)
-    logger.info("rank %d of %d", assignment.rank, assignment.world_size)
+    logger.info("rank %d of %d", start.rank, start.world_size)
     logger.info("network interface: %s (%s)", ",".join(interface.names), interface.reason)
     logger.info("backend: %s (%s)", RUNG_NAMES[start.rung], start.reason)
-    for warning in start.warnings:
-        logger.warning(warning)
     if start.rung == "gloo":
         backend, transport_device = _gloo_at(interface.address), torch.device("cpu")
     else:
         is_ipv6 = ":" in interface.address
         nccl.set_variables(interface.names, is_ipv6, plain_sockets=start.rung == "nccl-socket")
         backend, transport_device = "nccl", device
-    _init_process_group(backend, assignment, start, listener, config.distributed_timeout)
+    _init_process_group(backend, start, listener, config.distributed_timeout)
     group = TorchGroup(transport_device)
     busbw = _judge(list(startup_check(group, device)), config, log_table)
     supervisor.send(Connected())
     facts |= {"backend": start.rung, "reason": start.reason, "interface": interface.names[0]}
-    return Connection(group, facts | {"busbw_gb_per_second": busbw}, busbw)
+    return Connection(group, facts | {"busbw_gb_per_second": busbw}, start.memory_budget, busbw)
 
 
 def _gloo_at(address: str) -> str:
@@ -114,11 +118,7 @@ def _create_gloo(address: str, store: object, rank: int, size: int, timeout: tim
 
 
 def _init_process_group(
-    backend: str,
-    assignment: Assignment,
-    start: Start,
-    listener: socket.socket | None,
-    seconds: float,
+    backend: str, start: Start, listener: socket.socket | None, seconds: float
 ) -> None:
     assert start.store_host
     assert start.store_port
@@ -132,8 +132,9 @@ def _init_process_group(
             # Left to itself, the store would listen on every address.
             master_listen_fd=listener.detach() if listener else None,
         )
-        ranks = {"rank": assignment.rank, "world_size": assignment.world_size}
-        dist.init_process_group(backend, store=store, timeout=timeout, **ranks)  # type: ignore[arg-type]
+        dist.init_process_group(
+            backend, store=store, timeout=timeout, rank=start.rank, world_size=start.world_size
+        )
 
 
 def _judge(measurements: list[Measurement], config: ClusterConfig, log_table: bool) -> float:

@@ -56,6 +56,8 @@ class Group:
 
     rank = 0
     world_size = 1
+    transport_device = torch.device("cpu")
+    """Where the backend can carry a tensor without a further copy."""
 
     def start_all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Callable[[], None]:
         """Begin reducing `tensor` over the ranks, in place. Call the result before using it."""
@@ -84,9 +86,8 @@ class TorchGroup(Group):
     """torch.distributed's default process group."""
 
     def __init__(self, transport_device: torch.device) -> None:
-        """`transport_device` is where the backend wants the tensors that carry plain bytes."""
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self._device = transport_device
+        self.transport_device = transport_device
         self._gathers = 0
 
     def start_all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Callable[[], None]:
@@ -101,7 +102,7 @@ class TorchGroup(Group):
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         with backend_errors():
-            carrier = tensor.to(self._device)
+            carrier = tensor.to(self.transport_device)
             dist.broadcast(carrier, source)
             tensor.copy_(carrier)
 
@@ -135,7 +136,9 @@ class TorchGroup(Group):
 
     def _all_gather_bytes(self, data: bytes, size: int) -> list[bytes]:
         mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
-        gathered = torch.empty(self.world_size, size, dtype=torch.uint8, device=self._device)
+        gathered = torch.empty(
+            self.world_size, size, dtype=torch.uint8, device=self.transport_device
+        )
         with backend_errors():
-            dist.all_gather(list(gathered), mine.to(self._device))
+            dist.all_gather(list(gathered), mine.to(self.transport_device))
         return [row.tobytes() for row in gathered.cpu().numpy()]

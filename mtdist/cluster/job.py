@@ -1,6 +1,6 @@
 """What a command asks of the cluster."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +15,9 @@ class Invitation:
     """What node0 gives a machine that joins with nothing but its address."""
 
     options: Values
-    files: tuple[Path, ...]
+    """Values to give in place of the job's own."""
+    folders: Sequence[Sequence[Path]]
+    """The files of each folder that the job reads."""
 
 
 @dataclass(frozen=True)

@@ -7,23 +7,26 @@ import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from mtdist.cluster.channel import Channel, ChannelLostError
-from mtdist.cluster.coordinator import Coordinator
 from mtdist.cluster.job import Job
 from mtdist.cluster.messages import (
     MAX_CHUNK_BYTES,
     Chunk,
     Exit,
     Fetch,
+    Fetched,
     JoinRequest,
+    Listing,
     Offer,
     OfferedFile,
     Seat,
     SeatRequest,
 )
 from mtdist.cluster.rendezvous import dial
+from mtdist.cluster.roster import Roster
 from mtdist.config.cluster import Address, ClusterConfig
 from mtdist.config.options import Values
 from mtdist.errors import ClusterError, DataError
@@ -39,9 +42,9 @@ _FULL = "The job has all its ranks. Raise --distributed-world-size on node0 to a
 class Host:
     """Node0's end."""
 
-    def __init__(self, job: Job, coordinator: Coordinator) -> None:
-        self._invitation, self._coordinator = job.invitation, coordinator
-        self._listing: list[OfferedFile] = []
+    def __init__(self, job: Job, roster: Roster) -> None:
+        self._job, self._roster = job, roster
+        self._describe = cache(_describe)
 
     async def serve(self, request: JoinRequest, channel: Channel) -> None:
         try:
@@ -51,18 +54,24 @@ class Host:
             raise
 
     async def _serve(self, request: JoinRequest, channel: Channel) -> None:
-        if self._invitation is None:
+        if (invitation := self._job.invitation) is None:
             raise ClusterError("Only a training run can be joined, and this job is none.")
         if request.version != __version__:
             raise ClusterError(f"node0 has mtdist {__version__}, and the other {request.version}.")
-        if not self._coordinator.free_ranks():
+        if not self._roster.free_ranks():
             raise ClusterError(_FULL)
-        paths = {path.name: path for path in self._invitation.files}
-        self._listing = self._listing or await asyncio.to_thread(
-            lambda: [*map(_describe, paths.values())]
-        )
-        channel.send(Offer(options=self._invitation.options, files=self._listing))
-        while isinstance(wish := await channel.expect(Fetch, SeatRequest), Fetch):
+        options = self._job.options | invitation.options
+        channel.send(Offer(options=options, folders=len(invitation.folders)))
+        for files in invitation.folders:
+            await self._serve_folder({path.name: path for path in files}, channel)
+        if not (ranks := self._roster.reserve((await channel.expect(SeatRequest)).count)):
+            raise ClusterError(_FULL)
+        channel.send(Seat(first_rank=ranks[0], count=len(ranks)))
+
+    async def _serve_folder(self, paths: dict[str, Path], channel: Channel) -> None:
+        files = await asyncio.to_thread(lambda: [*map(self._describe, paths.values())])
+        channel.send(Listing(files=files))
+        while isinstance(wish := await channel.expect(Fetch, Fetched), Fetch):
             if wish.name not in paths:
                 raise ClusterError(f"{wish.name} is not one of the run's files.")
             logger.info("sending %s to %s", wish.name, channel.peer_host)
@@ -70,49 +79,46 @@ class Host:
                 while data := file.read(MAX_CHUNK_BYTES):
                     channel.send(Chunk(data=data))
                     await channel.drain()
-                    self._coordinator.keep_waiting()
-        if not (ranks := self._coordinator.reserve(wish.count)):
-            raise ClusterError(_FULL)
-        channel.send(Seat(first_rank=ranks[0], count=len(ranks)))
+                    self._roster.keep_waiting()
 
 
 @dataclass(frozen=True)
 class Admission:
     options: Values
     """As node0 sent them: the caller decides which to trust."""
-    folder: Path
+    folders: list[Path]
     seat: Seat
 
 
 async def ask_to_join(
-    address: Address, config: ClusterConfig, cache: Path, ranks: int
+    address: Address, config: ClusterConfig, store: Path, ranks: int
 ) -> Admission:
-    """The newcomer's end. The files land in a folder of `cache` that is named by their content."""
+    """The newcomer's end. Each folder lands in `store`, under a name that its content gives."""
     channel = await dial(address, config)
     try:
         channel.send(JoinRequest(version=__version__))
         offer = await channel.expect(Offer)
-        listing = "".join(sorted(f"{file.sha256} {file.name}\n" for file in offer.files))
-        folder = cache / hashlib.sha256(listing.encode()).hexdigest()[:16]
-        folder.mkdir(parents=True, exist_ok=True)
-        missing = await asyncio.to_thread(
-            lambda: [f for f in offer.files if not _is_cached(f, folder)]
-        )
-        logger.info(
-            "%d of %d files are cached in %s",
-            len(offer.files) - len(missing),
-            len(offer.files),
-            folder,
-        )
-        await _fetch(missing, folder, channel)
+        folders = [await _receive_folder(store, channel) for _ in range(offer.folders)]
         channel.send(SeatRequest(count=ranks))
-        return Admission(offer.options, folder, await channel.expect(Seat))
+        return Admission(offer.options, folders, await channel.expect(Seat))
     except ChannelLostError as error:
         raise ClusterError(
             f"Lost node0 while joining ({error}). Join again; the files that arrived are kept."
         ) from None
     finally:
         await channel.close()
+
+
+async def _receive_folder(store: Path, channel: Channel) -> Path:
+    files = (await channel.expect(Listing)).files
+    listing = "".join(sorted(f"{file.sha256} {file.name}\n" for file in files))
+    folder = store / hashlib.sha256(listing.encode()).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    missing = await asyncio.to_thread(lambda: [f for f in files if not _is_cached(f, folder)])
+    logger.info("%d of %d files are cached in %s", len(files) - len(missing), len(files), folder)
+    await _fetch(missing, folder, channel)
+    channel.send(Fetched())
+    return folder
 
 
 async def _fetch(files: Sequence[OfferedFile], folder: Path, channel: Channel) -> None:

@@ -16,7 +16,10 @@ RUNG_NAMES: dict[Rung, str] = {
 _NEXT_RUNG: dict[Rung, Rung] = {"nccl": "nccl-socket", "nccl-socket": "gloo"}
 
 # One failure makes the other ranks' collectives fail too, so a cause outranks its symptoms.
-_BLAME_ORDER: tuple[Cause, ...] = ("error", "lost", "killed", "backend", "finished", "aborted")
+_BLAME_ORDER: tuple[Cause, ...] = (
+    *("error", "lost", "killed", "memory", "backend"),
+    *("finished", "regrouping", "aborted"),
+)
 
 # What a rank sees when another rank's worker has ended.
 _ECHO = re.compile(
@@ -31,14 +34,16 @@ class Ladder:
     def __init__(self, config: ClusterConfig, world_size: int) -> None:
         self._config, self._world_size = config, world_size
         self._fruitless_restarts = 0
+        self._gloo_has_worked = False
         backend = config.distributed_backend
         self.rung: Rung = "gloo" if world_size == 1 else "nccl" if backend == "auto" else backend
         self.reason = "every rank has it" if backend == "auto" else "set by --distributed-backend"
+        self.memory_budget: int | None = None
 
     def fit_to(self, workers: Mapping[int, Ready]) -> None:
         """Go straight to gloo if some rank cannot even try NCCL."""
         lacking = [(rank, w.why_no_nccl) for rank, w in sorted(workers.items()) if w.why_no_nccl]
-        if self.rung == "gloo" or not lacking:
+        if self.rung == "gloo" or len(workers) == 1 or not lacking:
             return
         reason = "NCCL cannot start on rank {}: {}".format(*lacking[0])
         expected = self._config.distributed_backend != "auto" or all(
@@ -49,26 +54,36 @@ class Ladder:
         self.rung, self.reason = "gloo", reason
 
     def after(self, outcomes: Mapping[int, Ended]) -> Restart | Exit:
+        if any(outcome.saved for outcome in outcomes.values()):
+            self._fruitless_restarts = 0
+        if budgets := [o.memory_budget for o in outcomes.values() if o.memory_budget]:
+            self.memory_budget = min(budgets)
+        if self.rung == "gloo" and len(outcomes) > 1:
+            self._gloo_has_worked |= any(outcome.connected for outcome in outcomes.values())
         rank, blamed = _blame(outcomes)
         who = f"rank {rank}: " if self._world_size > 1 else ""
         if blamed.cause == "finished":
             return Exit(exit_code=blamed.exit_code, reason=blamed.detail)
         if blamed.cause == "error":
             return Exit(exit_code=blamed.exit_code, reason=who + blamed.detail)
+        if blamed.cause == "regrouping":
+            return Restart(reason=blamed.detail)
+        if blamed.cause == "memory":  # each budget is lower than the last, so this ends
+            return Restart(reason=who + blamed.detail)
         if blamed.connected and nccl.blames_the_caller(blamed.detail):
             reason = f"{who}{blamed.detail}.\nThis is no fault of the link, so mtdist stops."
             return Exit(exit_code=MtdistError.exit_code, reason=reason)
-        if blamed.cause == "backend" and self.rung in _NEXT_RUNG:
+        if blamed.cause == "backend" and len(outcomes) > 1 and self.rung in _NEXT_RUNG:
             return self._step_down(who + blamed.detail)
-        if blamed.cause == "backend" and not blamed.connected and self._world_size > 1:
+        # If gloo has worked before, the network is only having a bad moment.
+        if blamed.cause == "backend" and len(outcomes) > 1 and not self._gloo_has_worked:
             return _give_up(
                 f"gloo cannot connect the ranks. On {who}{blamed.detail}\nThe nodes must reach "
                 "each other on all TCP ports, not only the rendezvous port: check firewalls, NAT, "
                 "the MTU and --socket-ifname."
             )
 
-        made_progress = any(outcome.saved for outcome in outcomes.values())
-        self._fruitless_restarts = (0 if made_progress else self._fruitless_restarts) + 1
+        self._fruitless_restarts += 1
         if self._fruitless_restarts > self._config.max_restarts:
             return _give_up(
                 f"{who}{blamed.detail}\nGiving up after {self._config.max_restarts} restart(s) "

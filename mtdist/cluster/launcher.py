@@ -59,7 +59,7 @@ class _Node:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._coordinator = Coordinator(job) if 0 in job.placement.local_ranks else None
-        self._reception = Reception(job, self._coordinator) if self._coordinator else None
+        self._reception = Reception(job, self._coordinator.roster) if self._coordinator else None
         self._supervisors: list[Supervisor] = []
         self._running: asyncio.Future[Any] | None = None
         self._interruption: InterruptError | None = None
@@ -95,7 +95,7 @@ class _Node:
             for supervisor in self._supervisors:
                 supervisor.ask_to_stop(signal_number)
         elif self._coordinator:
-            self._coordinator.fail(self._interruption)
+            self._coordinator.roster.fail(self._interruption)
         elif self._running:
             self._running.cancel()
 

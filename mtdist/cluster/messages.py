@@ -11,9 +11,11 @@ MAX_DETAIL_CHARACTERS = 4000
 Rung = Literal["nccl", "nccl-socket", "gloo"]
 Cause = Literal[
     "finished",  # did its job, or saved and stopped when asked to
+    "regrouping",  # saved and ended, so that a rank that has come back can take part
     "error",  # bad input or a bug, which a restart would only repeat
     "lost",  # the rank's supervisor went silent
     "killed",  # a signal ended the worker
+    "memory",  # ran out of memory, and can do with less
     "backend",  # a collective raised, aborted the process, or hung
     "aborted",  # ended by its supervisor because another rank failed
 ]
@@ -87,7 +89,18 @@ class OfferedFile(_Message):
 class Offer(_Message):
     kind: Literal["offer"] = "offer"
     options: dict[str, Any]
+    folders: PositiveInt
+
+
+class Listing(_Message):
+    """The files of one folder. The folders take turns, each with a listing and its fetches."""
+
+    kind: Literal["listing"] = "listing"
     files: list[OfferedFile]
+
+
+class Fetched(_Message):
+    kind: Literal["fetched"] = "fetched"
 
 
 class Fetch(_Message):
@@ -150,6 +163,11 @@ class Start(_Message):
 
     kind: Literal["start"] = "start"
     generation: int
+    rank: int
+    world_size: int
+    """Within this generation, which may lack some of the job's ranks."""
+    memory_budget: PositiveInt | None = None
+    """The lowest that any worker has asked for."""
     rung: Rung
     reason: str
     """Why this rung."""
@@ -180,14 +198,28 @@ class Ended(_Message):
     detail: str = ""
     """What went wrong, or the result of a job that has one."""
     exit_code: int = 0
+    memory_budget: PositiveInt | None = None
+    """With the cause `memory`: what the next worker should keep to, in a unit of its own."""
     connected: bool = False
     saved: bool = False
+    is_leaving: bool = False
+    """A signal has told this rank's node to stop."""
+
+    @property
+    def is_failure(self) -> bool:
+        return self.cause not in ("finished", "regrouping")
 
 
 class Abort(_Message):
     """Coordinator to supervisor: another rank failed, so end the worker and report."""
 
     kind: Literal["abort"] = "abort"
+
+
+class Regroup(_Message):
+    """Coordinator to worker: a rank has come back, so save after this update and end."""
+
+    kind: Literal["regroup"] = "regroup"
 
 
 class Restart(_Message):
@@ -213,6 +245,8 @@ Message: TypeAlias = (
     | PathResult
     | JoinRequest
     | Offer
+    | Listing
+    | Fetched
     | Fetch
     | Chunk
     | SeatRequest
@@ -225,6 +259,7 @@ Message: TypeAlias = (
     | Saved
     | Ended
     | Abort
+    | Regroup
     | Restart
     | Exit
 )

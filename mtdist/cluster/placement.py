@@ -36,6 +36,16 @@ class Placement:
 
 def place_ranks(config: ClusterConfig, gpus: int, default_count: int | None = None) -> Placement:
     """`default_count` is the ranks on a node when nothing says; by default, one for each GPU."""
+    placement = _place(config, gpus, default_count)
+    if (config.min_world_size or 0) > placement.nominal_world_size:
+        raise ConfigError(
+            f"--min-world-size {config.min_world_size} is more than the "
+            f"{placement.nominal_world_size} rank(s) that there are."
+        )
+    return placement
+
+
+def _place(config: ClusterConfig, gpus: int, default_count: int | None) -> Placement:
     count = 1 if config.distributed_no_spawn else config.nprocs_per_node
     default_count = default_count or max(gpus, 1)
     if config.distributed_port and not config.distributed_init_method:

@@ -4,12 +4,12 @@ import asyncio
 import logging
 
 from mtdist.cluster.channel import Channel, ChannelLostError
-from mtdist.cluster.coordinator import Coordinator
 from mtdist.cluster.handshake import greet_newcomer
 from mtdist.cluster.job import Job
 from mtdist.cluster.joining import Host
 from mtdist.cluster.messages import Exit, Hello, JoinRequest
 from mtdist.cluster.path_check import check_path
+from mtdist.cluster.roster import Roster
 from mtdist.errors import ClusterError, MtdistError
 
 logger = logging.getLogger(__name__)
@@ -18,9 +18,9 @@ _MAX_DIFFERENCES_SHOWN = 20
 
 
 class Reception:
-    def __init__(self, job: Job, coordinator: Coordinator) -> None:
-        self._job, self._coordinator = job, coordinator
-        self._host = Host(job, coordinator)
+    def __init__(self, job: Job, roster: Roster) -> None:
+        self._job, self._roster = job, roster
+        self._host = Host(job, roster)
         self._connections: set[asyncio.Task[None]] = set()
 
     def accept(self, channel: Channel) -> None:
@@ -31,7 +31,7 @@ class Reception:
     async def _serve(self, channel: Channel) -> None:
         try:
             # A node that is early for the next job on this port will simply dial again.
-            if not (self._coordinator.last_word and channel.peer_host):
+            if not (self._roster.last_word and channel.peer_host):
                 await self._attend(channel)
         except (ChannelLostError, MtdistError, OSError) as error:
             logger.warning("turned away %s: %s", channel.peer_host, str(error) or "it said nothing")
@@ -51,13 +51,13 @@ class Reception:
                 request = await channel.expect(Hello, JoinRequest)
             if isinstance(request, Hello):
                 self._compare(request, channel)
-                await self._coordinator.follow(request.rank, channel)
+                await self._roster.follow(request.rank, channel)
                 return
         except MtdistError as error:
             channel.send(Exit(exit_code=error.exit_code, reason=str(error)))
-            if self._coordinator.has_started:
+            if self._roster.has_started:
                 raise  # a run that is under way goes on without it
-            self._coordinator.fail(error)
+            self._roster.fail(error)
             return
         await self._host.serve(request, channel)
 

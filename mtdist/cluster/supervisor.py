@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from mtdist.cluster.channel import Channel, ChannelLostError
 from mtdist.cluster.interfaces import LOOPBACK
 from mtdist.cluster.job import Job
-from mtdist.cluster.messages import Abort, Assignment, Exit, Hello, Restart, Start
+from mtdist.cluster.messages import Abort, Assignment, Exit, Hello, Regroup, Restart, Start
 from mtdist.cluster.worker_process import WorkerProcess
 from mtdist.errors import InterruptError
 
@@ -58,6 +58,8 @@ class Supervisor:
                     match await channel.receive():
                         case Start() as start:
                             worker.start(self._with_addresses(start, channel))
+                        case Regroup() as request:
+                            worker.send(request)
                         case Abort():
                             worker.abort()
                         case Restart() | Exit() as verdict:
@@ -67,7 +69,8 @@ class Supervisor:
                 self._worker = None
 
     async def _report(self, worker: WorkerProcess, channel: Channel) -> None:
-        channel.send(await worker.outcome(on_ready=channel.send))
+        ended = await worker.outcome(on_ready=channel.send)
+        channel.send(ended.model_copy(update={"is_leaving": self._stop_signal is not None}))
 
     def _with_addresses(self, start: Start, channel: Channel) -> Start:
         """Rank 0's workers are wherever this supervisor reached the coordinator."""
@@ -77,7 +80,7 @@ class Supervisor:
 
     def _note_setback(self, what: str) -> None:
         if self._stop_signal:
-            message = "Interrupted, but a rank failed before the run could save."
+            message = "Stopped between two generations. The run resumes from its last checkpoint."
             raise InterruptError(message, self._stop_signal)
         if self._assignment.local_rank == 0:
             logger.warning(what)

@@ -3,11 +3,13 @@
 import asyncio
 import codecs
 import os
+import re
 import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import TextIO
 
 from mtdist.cluster import nccl
@@ -52,6 +54,14 @@ def _stuck(symptom: str) -> Ended:
     return Ended(cause="error", detail=detail, exit_code=ClusterError.exit_code)
 
 
+def _kills_for_memory() -> int:
+    """How many processes the kernel has killed for lack of memory, in a container or outside."""
+    with suppress(OSError):
+        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(count[1])
+    return 0
+
+
 class WorkerProcess:
     def __init__(
         self,
@@ -73,6 +83,7 @@ class WorkerProcess:
         self._is_aborting = self._has_saved = False
         self.is_connected = False
         self._uses_nccl = False
+        self._earlier_kills_for_memory = _kills_for_memory()
         seconds = max(_MIN_LOAD_SECONDS, config.distributed_timeout)
         self._deadline(seconds, _stuck(f"did not load within {seconds:g} s"))
 
@@ -144,7 +155,7 @@ class WorkerProcess:
             with suppress(TimeoutError):  # its own exit status says more than our kill would
                 await asyncio.wait_for(self._process.wait(), _ABORT_GRACE_SECONDS)
         # A worker that has finished stays until all have: its peers may still be reading from it.
-        if (reported is None or reported.cause != "finished") and not await self._reap():
+        if (reported is None or reported.is_failure) and not await self._reap():
             reported = _stuck(f"(pid {self._process.pid}) cannot be killed")
         ended = reported or self._explain_death()
         facts = {"connected": self.is_connected, "saved": self._has_saved}
@@ -168,8 +179,12 @@ class WorkerProcess:
         # Until the group is connected, nothing but NCCL is running that could crash.
         if self._uses_nccl and not self.is_connected and -code in _CRASH_SIGNALS:
             return Ended(cause="backend", detail=nccl.explain(detail, stderr))
-        hint = ", perhaps for lack of host memory" if killed_from_outside else ""
-        return Ended(cause="killed", detail=detail + hint)
+        if killed_from_outside and _kills_for_memory() > self._earlier_kills_for_memory:
+            detail += (
+                f", as the kernel ran out of host memory on {socket.gethostname()}. Free some "
+                "there, raise the container's limit, or lower --max-tokens"
+            )
+        return Ended(cause="killed", detail=detail)
 
     def _stall_deadline(self, seconds: float, failure: str) -> None:
         detail = f"after {seconds:g} s, the worker {failure}"

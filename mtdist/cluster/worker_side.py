@@ -17,11 +17,11 @@ from mtdist.cluster.group import BackendError
 from mtdist.cluster.messages import (
     MAX_DETAIL_CHARACTERS,
     Assignment,
-    Cause,
     Ended,
     Heartbeat,
     Message,
     Ready,
+    Regroup,
     Start,
     decode,
     encode,
@@ -33,11 +33,21 @@ from mtdist.logs import log_to
 _HEARTBEAT_SECONDS = 0.5
 
 
+class NextGeneration(Exception):  # noqa: N818
+    """Raised by a worker that cannot or should not go on, but whose successor can."""
+
+    def __init__(self, ended: Ended) -> None:
+        self.ended = ended
+
+
 class SupervisorLink:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._last_heartbeat = 0.0
+        self._sending = threading.Lock()
+        self._last_heartbeat = self._started = 0.0
+        self.wants_regroup = False
+        """Whether the coordinator has asked for this generation to save and end."""
         self.stop_signal = 0
         """The signal that asked for the run to save and stop, if one has."""
         self.result = ""
@@ -50,14 +60,21 @@ class SupervisorLink:
         self.assignment = assignment
 
     def send(self, message: Message) -> None:
-        with suppress(OSError):  # the reading thread deals with a supervisor that is gone
+        # The reading thread deals with a supervisor that is gone.
+        with self._sending, suppress(OSError):
             self._connection.sendall(encode(message))
 
     def wait_for_start(self, ready: Ready) -> Start:
         self.send(ready)
         start = self._inbox.get()
         assert isinstance(start, Start)
+        self._started = time.monotonic()
         return start
+
+    @property
+    def seconds(self) -> float:
+        """Since the generation started."""
+        return time.monotonic() - self._started
 
     def heartbeat(self) -> None:
         """Say that work is getting done. A worker that stops saying so is killed."""
@@ -71,7 +88,10 @@ class SupervisorLink:
     def _read_until_orphaned(self) -> None:
         with suppress(OSError):
             for line in self._connection.makefile("rb"):
-                self._inbox.put(decode(line))
+                if isinstance(message := decode(line), Regroup):
+                    self.wants_regroup = True
+                else:
+                    self._inbox.put(message)
         os._exit(1)
 
 
@@ -82,24 +102,25 @@ def supervised(log: TextIO = sys.stdout, level: int = logging.INFO) -> Iterator[
     connection.set_inheritable(False)
     link = SupervisorLink(connection)
     log_to(log, level if link.assignment.local_rank == 0 else logging.ERROR)
-    cause: Cause = "finished"
-    detail, exit_code = "", 0
     try:
         yield link
-        detail = link.result
+        ended = Ended(cause="finished", detail=link.result)
+    except NextGeneration as request:
+        ended = request.ended
     except BackendError as error:
-        cause, detail = "backend", str(error)
+        ended = Ended(cause="backend", detail=str(error))
+    except InterruptError as error:
+        ended = Ended(cause="finished", detail=str(error), exit_code=error.exit_code)
     except MtdistError as error:
-        cause = "finished" if isinstance(error, InterruptError) else "error"
-        detail, exit_code = str(error), error.exit_code
+        ended = Ended(cause="error", detail=str(error), exit_code=error.exit_code)
     except Exception as error:
         traceback.print_exc()
-        cause, exit_code = "error", MtdistError.exit_code
         detail = f"unexpected {type(error).__name__}: {error}\nIts traceback is in that rank's log."
+        ended = Ended(cause="error", detail=detail, exit_code=MtdistError.exit_code)
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()
-    link.send(Ended(cause=cause, detail=detail[:MAX_DETAIL_CHARACTERS], exit_code=exit_code))
+    link.send(ended.model_copy(update={"detail": ended.detail[:MAX_DETAIL_CHARACTERS]}))
     # Tearing down a process group can hang, or fail a peer's last collective. The supervisor ends
     # this process when the time is right, and the reading thread does if the supervisor is gone.
     threading.Event().wait()

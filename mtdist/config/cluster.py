@@ -104,6 +104,9 @@ class ClusterConfig(NodeConfig):
     peer_timeout: PositiveFloat = 20
     """Seconds of silence after which a node counts as lost."""
     distributed_timeout: Annotated[PositiveFloat, PER_NODE] = 600
-    """Seconds for any one collective, or for a worker to make progress."""
+    """Seconds for any one collective, FSDP's too, or for a worker to make progress."""
+    min_world_size: PositiveInt | None = None
+    """Go on when nodes are lost or leave, as long as node0 and this many ranks in all remain, and
+    take them back when they return. Updates keep their size. Default: all ranks."""
     max_restarts: NonNegativeInt = 3
     """Give up after this many restarts in a row that reach no new checkpoint."""

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
+from mtdist.config.checkpoints import SaveDirConfig
 from mtdist.config.cluster import Address, NodeConfig
 from mtdist.config.common import DeviceChoice
 from mtdist.config.options import Flag, UserPath, section
-from mtdist.config.train import SaveDirConfig
 
 
 @section

@@ -5,11 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from mtdist.config.options import Flag, Probability, section
+from mtdist.config.options import Flag, Probability, flag_name, flatten, section
 from mtdist.errors import ConfigError
 
 Width = Annotated[int, Field(ge=4)]
 Positions = Annotated[int, Field(ge=2, le=2**20)]
+
+_NOT_SHAPE = {"arch", "dropout", "attention_dropout", "activation_dropout"}
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,21 @@ class ModelConfig:
                 f"--share-all-embeddings needs one width, but --encoder-embed-dim is "
                 f"{self.encoder_embed_dim} and --decoder-embed-dim is {self.decoder_embed_dim}."
             )
+
+    def shape_differences(self, other: "ModelConfig") -> list[str]:
+        """Why the weights of this model would not serve the other."""
+        mine, theirs = flatten(self), flatten(other)
+        ignored = set(_NOT_SHAPE)
+        for side, stack in (("source", self.encoder), ("target", self.decoder)):
+            if not stack.learned_positions:  # sinusoids go on for ever
+                ignored.add(f"max_{side}_positions")
+        if self.share_all_embeddings:
+            ignored.add("share_decoder_input_output_embed")
+        return [
+            f"{flag_name(name)} was {mine[name]} and is {theirs[name]}"
+            for name in mine
+            if name not in ignored and mine[name] != theirs[name]
+        ]
 
     @property
     def encoder(self) -> StackShape:

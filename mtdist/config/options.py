@@ -34,6 +34,8 @@ class Flag:
     """The value when the flag is given without one."""
     positional: bool = False
     """May also be given as the command's one bare argument."""
+    several: bool = False
+    """Takes any number of values, with spaces between them."""
     per_node: bool = False
     """May differ between the nodes of a run."""
 
@@ -152,6 +154,12 @@ def shared_options(config: object) -> Values:
     """The values that describe the run, and not one node's part in it."""
     options = options_of(type(config))
     return {name: v for name, v in flatten(config).items() if not options[name].flag.per_node}
+
+
+def non_defaults(config: object) -> list[str]:
+    """The names of the options of a section without further sections that have been changed."""
+    fields = _fields(type(config))
+    return [name for name, field in fields.items() if getattr(config, name) != field.default]
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

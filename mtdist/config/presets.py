@@ -32,7 +32,8 @@ def with_preset(values: Values) -> Values:
     if arch not in PRESETS:
         raise ConfigError(
             f"--arch {arch} is not supported.{suggestion(arch, PRESETS)}\n"
-            f"The presets are: {', '.join(PRESETS)}."
+            f"The presets are: {', '.join(PRESETS)}. A fork's own transformer preset needs "
+            "--restore-file, or --arch transformer and its shape as flags or in a --config file."
         )
     merged = PRESETS[arch] | given
     # As in fairseq, the decoder's widths follow the encoder's; its depth and heads do not.

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mtdist.config.model import ModelConfig
 from mtdist.config.options import Values, build, canonical, options_of
-from mtdist.config.presets import with_preset
+from mtdist.config.presets import PRESETS, with_preset
 from mtdist.config.train import TrainConfig
 from mtdist.config.yaml_files import read_config_file
 
@@ -18,7 +19,12 @@ def resolve(config_type: type[T], files: Iterable[Path], flags: Mapping[str, Any
     for path in files:
         values |= read_config_file(config_type, path)
     values |= canonical(config_type, flags, "options")
-    if "arch" in options_of(config_type):
+    restores = values.get("restore_file") or values.get("finetune_from_model")
+    if restores and values.get("arch") not in PRESETS:
+        # A fork's own preset is only a name here, and the checkpoint knows what it stands for.
+        left_open = [name for name in options_of(ModelConfig) if values.get(name) is None]
+        values["inherit_options"] = values.get("inherit_options") or left_open or None
+    elif "arch" in options_of(config_type):
         values = with_preset(values)
     return build(config_type, values)
 

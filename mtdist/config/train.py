@@ -1,31 +1,25 @@
 """Options of `mtdist train`."""
 
 import json
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
 
+from mtdist.config.checkpoints import CheckpointConfig, RestoreConfig
 from mtdist.config.cluster import ClusterConfig
 from mtdist.config.common import BPE_MARK, DataBinConfig, DeviceConfig, SubwordMark
 from mtdist.config.decoding import SearchConfig
 from mtdist.config.model import ModelConfig
+from mtdist.config.optimization import OptimizationConfig
 from mtdist.config.options import (
     PER_NODE,
     CommaList,
     Flag,
-    Probability,
     Text,
     UserPath,
     build,
     canonical,
+    options_of,
     section,
 )
 from mtdist.errors import ConfigError
@@ -43,7 +37,9 @@ class BatchConfig:
     """Batches."""
 
     train_subset: Text = "train"
-    """The split to train on."""
+    """The split to train on, with any that add a number to its name: train1, train2 and so on."""
+    upsample_primary: PositiveInt = 1
+    """See the first of those splits this many times in an epoch."""
     max_tokens: PositiveInt | None = None
     """The most tokens in a micro-batch: its sentences times the longest source or target.
     Default: 4096, or no limit if --batch-size is given."""
@@ -60,59 +56,6 @@ class BatchConfig:
 
 
 @section
-class OptimizationConfig:
-    """Optimization."""
-
-    max_epoch: NonNegativeInt = 0
-    """Stop after this epoch; 0 sets no limit."""
-    max_update: NonNegativeInt = 0
-    """Stop after this update; 0 sets no limit."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 1
-    """Decides the first weights, the batches and dropout."""
-    criterion: Literal["label_smoothed_cross_entropy", "cross_entropy"] = (
-        "label_smoothed_cross_entropy"
-    )
-    """The loss."""
-    label_smoothing: Probability = 0.0
-    """The probability that is spread over the wrong tokens."""
-    sentence_avg: bool = False
-    """Average the gradient over sentences, not over target tokens."""
-    optimizer: Literal["adam"] = "adam"
-    """The optimizer."""
-    adam_betas: Annotated[CommaList[Probability], Field(min_length=2, max_length=2)] = (0.9, 0.999)
-    """Decay rates of Adam's two averages."""
-    adam_eps: PositiveFloat = 1e-8
-    """Added to Adam's denominator."""
-    weight_decay: Annotated[NonNegativeFloat, Flag(aliases=("--wd",))] = 0.0
-    """Decoupled weight decay, on every parameter."""
-    clip_norm: NonNegativeFloat = 0.0
-    """Scale the gradient down to this norm; 0 never does."""
-    lr: Annotated[CommaList[NonNegativeFloat], Flag(aliases=("--learning-rate",))] = (5e-4,)
-    """The peak learning rate. With the fixed scheduler, a comma list gives one for each epoch."""
-    lr_scheduler: Literal["fixed", "inverse_sqrt"] = "fixed"
-    """How the learning rate moves after the warm-up."""
-    warmup_updates: NonNegativeInt | None = None
-    """Updates over which the learning rate rises. Default: 4000 for inverse_sqrt, or else 0."""
-    warmup_init_lr: NonNegativeFloat = 0.0
-    """Where inverse_sqrt's warm-up starts."""
-    fp16_init_scale: PositiveFloat = 128
-    """The first loss scale in fp16."""
-    fp16_scale_window: PositiveInt | None = None
-    """Updates without overflow after which the loss scale doubles. Default: 16384 divided by the
-    micro-batches in an update."""
-    min_loss_scale: PositiveFloat = 1e-4
-    """Stop when overflows push the loss scale down to this."""
-
-    def __post_init__(self) -> None:
-        if self.criterion == "cross_entropy" and self.label_smoothing:
-            raise ConfigError("--label-smoothing needs --criterion label_smoothed_cross_entropy.")
-        if self.lr_scheduler == "inverse_sqrt" and len(self.lr) > 1:
-            raise ConfigError("--lr-scheduler inverse_sqrt takes one --lr, not a list.")
-        if self.lr_scheduler == "inverse_sqrt" and self.warmup_updates == 0:
-            raise ConfigError("--lr-scheduler inverse_sqrt needs --warmup-updates of 1 or more.")
-
-
-@section
 class ValidationConfig:
     """Validation."""
 
@@ -124,8 +67,14 @@ class ValidationConfig:
     """Validate after every this many epochs."""
     validate_interval_updates: NonNegativeInt = 0
     """Also validate after every this many updates."""
+    validate_after_updates: NonNegativeInt = 0
+    """Do not validate before this update."""
+    max_tokens_valid: PositiveInt | None = None
+    """The most tokens in a validation batch. Default: as in training."""
+    batch_size_valid: Annotated[PositiveInt | None, Flag(aliases=("--max-sentences-valid",))] = None
+    """The most sentences in a validation batch. Default: as in training."""
     eval_bleu: bool = False
-    """Also translate the validation splits and report sacreBLEU."""
+    """Also translate the validation splits and report sacreBLEU and chrF."""
     eval_bleu_args: Annotated[dict[str, Any], BeforeValidator(_parse_json)] | None = None
     """Beam search options for --eval-bleu, as JSON: '{"beam": 5, "max_len_a": 1.2}'."""
     eval_bleu_remove_bpe: Annotated[SubwordMark, Flag(bare=BPE_MARK)] = None
@@ -137,19 +86,26 @@ class ValidationConfig:
     """Score the text as it is, without sacreBLEU's tokeniser."""
     eval_bleu_print_samples: bool = False
     """Log a hypothesis and its reference at each validation."""
-    best_checkpoint_metric: Literal["loss", "nll_loss", "ppl", "bleu"] = "loss"
+    best_checkpoint_metric: Literal["loss", "nll_loss", "ppl", "bleu", "chrf"] = "loss"
     """The score that decides checkpoint_best."""
     maximize_best_checkpoint_metric: bool = False
-    """Higher scores are better. Implied for bleu."""
+    """Higher scores are better. Implied for bleu and chrf."""
 
     def __post_init__(self) -> None:
-        if self.best_checkpoint_metric == "bleu" and not self.eval_bleu:
-            raise ConfigError("--best-checkpoint-metric bleu needs --eval-bleu to compute it.")
+        if self.judges_translations and not self.eval_bleu:
+            raise ConfigError(
+                f"--best-checkpoint-metric {self.best_checkpoint_metric} needs --eval-bleu to "
+                "compute it."
+            )
         _ = self.search  # a bad value should not wait for the first validation
 
     @property
+    def judges_translations(self) -> bool:
+        return self.best_checkpoint_metric in ("bleu", "chrf")
+
+    @property
     def higher_is_better(self) -> bool:
-        return self.maximize_best_checkpoint_metric or self.best_checkpoint_metric == "bleu"
+        return self.maximize_best_checkpoint_metric or self.judges_translations
 
     @property
     def search(self) -> SearchConfig:
@@ -161,25 +117,20 @@ class ValidationConfig:
 
 
 @section
-class SaveDirConfig:
-    """Checkpoints."""
+class ParallelConfig:
+    """Memory and speed."""
 
-    save_dir: Annotated[UserPath, PER_NODE] = Path("checkpoints")
-    """The run's folder on this node. If any node's holds a checkpoint, the run resumes."""
-
-
-@section
-class CheckpointConfig(SaveDirConfig):
-    """Checkpoints."""
-
-    save_interval: PositiveInt = 1
-    """Save after every this many epochs."""
-    save_interval_updates: NonNegativeInt = 0
-    """Also validate and save after every this many updates."""
-    no_epoch_checkpoints: Annotated[bool, PER_NODE] = False
-    """Keep only the last and the best checkpoint of the epochs."""
-    no_save: bool = False
-    """Save no checkpoints."""
+    ddp_backend: Literal["pytorch_ddp", "c10d", "legacy_ddp", "no_c10d", "fully_sharded"] = (
+        "pytorch_ddp"
+    )
+    """fully_sharded splits the weights, the gradients and the optimizer among the ranks (FSDP2).
+    The others are fairseq's names for one thing: every rank holds the whole model."""
+    checkpoint_activations: Annotated[bool, PER_NODE] = False
+    """Keep only each layer's input, and compute the rest again during backward."""
+    cpu_offload: Annotated[bool, PER_NODE] = False
+    """Keep the fp32 weights and the optimizer in host memory, and update them on the CPU."""
+    compile: bool = False
+    """Compile each layer with torch.compile, for any batch shape. Dropout draws other masks."""
 
 
 @section
@@ -190,6 +141,10 @@ class LogConfig:
     """Updates between train_inner lines."""
     log_format: Annotated[Literal["simple", "json"], PER_NODE] = "simple"
     """The form of the lines with statistics."""
+    tensorboard_logdir: Annotated[UserPath | None, PER_NODE] = None
+    """Also write the statistics here for TensorBoard, on node0."""
+    wandb_project: Annotated[Text | None, PER_NODE] = None
+    """Also send them to this Weights & Biases project, from node0."""
 
 
 @section
@@ -202,6 +157,29 @@ class TrainConfig:
     optimization: OptimizationConfig
     validation: ValidationConfig
     checkpoints: CheckpointConfig
+    restore: RestoreConfig
     log: LogConfig
+    parallel: ParallelConfig
     device: DeviceConfig
     cluster: ClusterConfig
+
+    def __post_init__(self) -> None:
+        optimization = self.optimization
+        need_scores = {
+            "--patience": optimization.patience > 0,
+            "--keep-best-checkpoints": self.checkpoints.keep_best_checkpoints > 0,
+            "reduce_lr_on_plateau": optimization.schedule.lr_scheduler == "reduce_lr_on_plateau",
+        }
+        for setting, is_set in need_scores.items():
+            if is_set and self.validation.disable_validation:
+                raise ConfigError(f"{setting} needs the scores that --disable-validation forbids.")
+        if self.cluster.min_world_size and self.checkpoints.no_save:
+            raise ConfigError("--min-world-size needs the checkpoints that --no-save forbids.")
+        if unknown := set(self.restore.inherit_options or ()) - set(options_of(ModelConfig)):
+            raise ConfigError(f"--inherit-options: {min(unknown)} is not a model option.")
+
+    def micro_batches_per_update(self, epoch: int) -> int:
+        """On all ranks together, however many of them there are at the moment."""
+        frequencies = self.batches.update_freq
+        frequency = frequencies[min(epoch, len(frequencies)) - 1]
+        return (self.cluster.distributed_world_size or 1) * frequency

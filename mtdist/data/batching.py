@@ -1,6 +1,6 @@
 """The batch plan: a pure function of the corpus, the limits, the seed and the epoch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +19,10 @@ class BatchLimits:
     multiple: int = 1
     """A batch that is cut short by a limit keeps a multiple of this many sentences."""
 
-    def allows(self, other: "BatchLimits") -> bool:
-        """Whether every batch within the other limits is also within these."""
-        pairs = ((self.max_tokens, other.max_tokens), (self.max_sentences, other.max_sentences))
-        return all((theirs or np.inf) <= (mine or np.inf) for mine, theirs in pairs)
+    def within(self, max_tokens: int | None) -> "BatchLimits":
+        """These limits, with the lower of the two on tokens."""
+        lowest = min(filter(None, (self.max_tokens, max_tokens)), default=None)
+        return replace(self, max_tokens=lowest)
 
 
 @dataclass(frozen=True)
@@ -45,21 +45,39 @@ class EpochPlan:
     def micro_batches(self, corpus: ParallelCorpus, epoch: int) -> list[Indices]:
         """Each usable pair once. Every epoch has the same shapes, with new members and order."""
         generator = np.random.default_rng([self.seed, epoch])
-        batches = batch_pairs(corpus, generator.permutation(self.usable_pairs(corpus)), self.limits)
+        pairs = self.usable_pairs(corpus)
+        generator.shuffle(pairs)
+        batches = batch_pairs(corpus, pairs, self.limits)
         return [batches[index] for index in generator.permutation(len(batches))]
+
+
+def fitting_pairs(corpus: ParallelCorpus, max_source: int, max_target: int) -> Indices:
+    return np.flatnonzero(
+        (corpus.source.lengths <= max_source) & (corpus.target.lengths <= max_target)
+    )
 
 
 def batch_pairs(corpus: ParallelCorpus, pairs: Indices, limits: BatchLimits) -> list[Indices]:
     """Batch pairs of like lengths; those of equal lengths stay in the order given."""
-    source, target = corpus.source.lengths[pairs], corpus.target.lengths[pairs]
+    source, target = (_narrowed(side.lengths[pairs]) for side in (corpus.source, corpus.target))
     order = np.lexsort((target, source))
     return _cut(pairs[order], np.maximum(source, target)[order], limits)
+
+
+def padded_size(corpus: ParallelCorpus, pairs: Indices) -> int:
+    """What `max_tokens` bounds."""
+    return len(pairs) * int(max(s.lengths[pairs].max() for s in (corpus.source, corpus.target)))
 
 
 def batch_by_length(lengths: Lengths, limits: BatchLimits) -> list[Indices]:
     """Batch single sentences of like lengths, as indices into `lengths`."""
     order = np.argsort(lengths, kind="stable")
     return _cut(order, lengths[order], limits)
+
+
+def _narrowed(lengths: Lengths) -> Lengths:
+    """numpy sorts 8 and 16 bits in linear time."""
+    return lengths.astype(np.min_scalar_type(lengths.max(initial=0)))
 
 
 def _cut(items: Indices, lengths: Lengths, limits: BatchLimits) -> list[Indices]:

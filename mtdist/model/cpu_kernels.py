@@ -23,8 +23,13 @@ def _onednn_beats_mkl() -> bool:
     )
 
 
+def _is_eager_cpu(x: Tensor) -> bool:
+    """The compiler writes kernels of its own."""
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
 def _wants_onednn(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and _onednn_beats_mkl()
+    return _is_eager_cpu(x) and x.dtype == torch.float32 and _onednn_beats_mkl()
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -68,7 +73,7 @@ def _sums_in_16_bits(x: Tensor) -> bool:
 
     Over a batch of bf16 rows that loses up to a third of the sum.
     """
-    return x.is_cpu and x.dtype != torch.float32 and torch.is_grad_enabled()
+    return _is_eager_cpu(x) and x.dtype != torch.float32 and torch.is_grad_enabled()
 
 
 class LayerNorm(nn.LayerNorm):
@@ -107,7 +112,7 @@ class Dropout(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.active_probability:
             return x
-        return x * self._scaled_mask(x) if x.is_cpu else F.dropout(x, self.probability)
+        return x * self._scaled_mask(x) if _is_eager_cpu(x) else F.dropout(x, self.probability)
 
     def _scaled_mask(self, x: Tensor) -> Tensor:
         # torch draws a number for each element; cutting each draw into four is ten times faster.

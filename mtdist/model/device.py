@@ -1,6 +1,7 @@
 """Choosing the device, and knowing which number formats are fast on it."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -16,6 +17,9 @@ from mtdist.errors import ClusterError, ConfigError
 
 _NVIDIA_SMI_SECONDS = 60
 _NVIDIA_DISPLAY_DEVICE = "pci:v000010DEd*bc03*"
+_NO_MEMORY = re.compile(
+    r"can't allocate memory|not enough memory|out of memory|bad_alloc|_STATUS_ALLOC_FAILED"
+)
 
 DTYPES: dict[Precision, torch.dtype] = {
     "bf16": torch.bfloat16,
@@ -77,6 +81,12 @@ def default_generator(device: torch.device) -> torch.Generator:
     if device.type == "cuda":
         return torch.cuda.default_generators[device.index]
     return torch.default_generator
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only torch's own CUDA allocator has an exception for it; libraries and the CPU have words."""
+    is_named = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_named or (isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error))))
 
 
 def _signs_of_a_gpu() -> str | None:

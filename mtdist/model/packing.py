@@ -27,9 +27,14 @@ class _RowMap(NamedTuple):
     """For each output row, the input row to copy."""
     holes: Tensor
     """Output rows that have no source, and are zero."""
+    has_source: Tensor
+    """The same as a mask, for the compiler: it would start again for no hole, and for one."""
 
     def apply(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self.sources).index_fill_(0, self.holes, 0)
+        rows = x.index_select(0, self.sources)
+        if torch.compiler.is_compiling():
+            return torch.where(self.has_source[:, None], rows, 0)
+        return rows.index_fill_(0, self.holes, 0)
 
 
 class _Rearrange(torch.autograd.Function):
@@ -101,15 +106,16 @@ def _pack(tokens: NDArray[np.int64], lengths: NDArray[np.int64], device: torch.d
     arrays = [
         np.pad(tokens, (0, filler), constant_values=PAD),
         np.pad(slots % is_token.shape[1] + FIRST_POSITION, (0, filler), constant_values=PAD),
-        is_token.ravel(),
         row_of_slot,
         np.flatnonzero(~is_token),
         np.pad(slots, (0, filler)),
         np.arange(count, count + filler),
+        np.concatenate([is_token.ravel(), np.arange(count + filler) < count]),
     ]
-    ids, positions, mask, *maps = _to_device(arrays, device)
-    mask = mask.bool().view(is_token.shape)
-    return Packed(ids, positions, mask, count, _RowMap(*maps[:2]), _RowMap(*maps[2:]))
+    ids, positions, rows, padding, places, fillers, masks = _to_device(arrays, device)
+    is_filled, is_real = masks.bool().split_with_sizes([is_token.size, count + filler])
+    to_grid, to_rows = _RowMap(rows, padding, is_filled), _RowMap(places, fillers, is_real)
+    return Packed(ids, positions, is_filled.view(is_token.shape), count, to_grid, to_rows)
 
 
 def _to_device(arrays: Sequence[NDArray[Any]], device: torch.device) -> Sequence[Tensor]:

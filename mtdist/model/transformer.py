@@ -1,6 +1,7 @@
 """fairseq's transformer, computed on packed rows. It computes in the type of its parameters."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -128,6 +129,21 @@ class Transformer(nn.Module):
         self.encoder = Encoder(config, Embedding(source_size, config.encoder.width))
         shared = self.encoder.embed_tokens if config.share_all_embeddings else None
         self.decoder = Decoder(config, shared or Embedding(target_size, config.decoder.width))
+
+    @classmethod
+    def with_weights(cls, config: ModelConfig, weights: Mapping[str, Tensor]) -> "Transformer":
+        """A model for inference that computes from these very tensors, given by name."""
+        source = weights["encoder.embed_tokens.weight"]
+        target = weights.get("decoder.embed_tokens.weight", source)
+        # Drawing the first weights must not disturb the caller's random numbers.
+        with torch.random.fork_rng(devices=[]):
+            model = cls(config, len(source), len(target))
+        for name, parameter in model.named_parameters():
+            parameter.data = weights[name]
+        return model.eval()
+
+    def layers(self) -> list[nn.Module]:
+        return [*self.encoder.layers, *self.decoder.layers]
 
     @property
     def device(self) -> torch.device:

@@ -2,24 +2,32 @@
 
 from dataclasses import dataclass
 
-from mtdist.config.train import OptimizationConfig, TrainConfig
+from mtdist.checkpoint import names
+from mtdist.config.optimization import OptimizationConfig
+from mtdist.config.train import TrainConfig
 from mtdist.training.progress import Progress
+from mtdist.training.schedule import learning_rate
+
+_UPDATES_BETWEEN_COMPARISONS = 100
 
 
 @dataclass(frozen=True)
 class Agenda:
     ends_epoch: bool
-    is_final: bool
+    compare_ranks: bool
     validate: bool
     save: bool
-    names: tuple[str, ...]
-    """The checkpoint's names besides the last and the best."""
+    stems: tuple[str, ...]
+    """The checkpoint's names besides the last and those that a score earns."""
 
 
 def agenda_after_step(
-    config: TrainConfig, progress: Progress, *, ends_epoch: bool, updated: bool
+    config: TrainConfig, progress: Progress, *, ends_epoch: bool, updated: bool, saved_at: float
 ) -> Agenda:
-    """`updated` is false after a skipped batch, which must not repeat the last update's agenda."""
+    """`updated` is false after a skipped batch, which must not repeat the last update's agenda.
+
+    `saved_at` is what `progress.seconds` was at the last save.
+    """
     saving, validation = config.checkpoints, config.validation
     epoch, updates = progress.epoch, progress.num_updates
 
@@ -27,27 +35,42 @@ def agenda_after_step(
         after_epoch = ends_epoch and epochs > 0 and epoch % epochs == 0
         return after_epoch or (updated and steps > 0 and updates % steps == 0)
 
-    is_final = limit_reached(config.optimization, epoch + ends_epoch, updates) is not None
+    is_final = limit_reached(config.optimization, progress, ends_epoch=ends_epoch) is not None
+    is_ripe = updates >= validation.validate_after_updates
     by_epoch = every(epochs=saving.save_interval)
-    by_updates = every(steps=saving.save_interval_updates)
-    names = {
-        f"checkpoint{epoch}": by_epoch and not saving.no_epoch_checkpoints,
-        f"checkpoint_{epoch}_{updates}": by_updates,
+    by_updates = every(steps=saving.save_interval_updates) and is_ripe
+    # A save by the clock validates nothing, so that a run's scores never depend on its speed.
+    by_clock = 0 < saving.save_interval_minutes * 60 <= progress.seconds - saved_at
+    stems = {
+        names.after_epoch(epoch): by_epoch and not saving.no_epoch_checkpoints,
+        names.after_update(epoch, updates): by_updates,
     }
     is_due = every(validation.validate_interval, validation.validate_interval_updates)
+    validate = is_ripe and (is_due or by_updates or is_final)
+    save = by_epoch or by_updates or by_clock or is_final
     return Agenda(
         ends_epoch=ends_epoch,
-        is_final=is_final,
-        validate=is_due or by_updates or is_final,
-        save=by_epoch or by_updates or is_final,
-        names=tuple(name for name, applies in names.items() if applies),
+        compare_ranks=validate or save or every(steps=_UPDATES_BETWEEN_COMPARISONS),
+        validate=validate,
+        save=save,
+        stems=tuple(stem for stem, applies in stems.items() if applies),
     )
 
 
-def limit_reached(limits: OptimizationConfig, epoch: int, updates: int) -> str | None:
-    """The limit, if any, that forbids another update in `epoch`."""
+def limit_reached(
+    limits: OptimizationConfig, progress: Progress, *, ends_epoch: bool = False
+) -> str | None:
+    """The limit, if any, that forbids another update. `ends_epoch`: the next has yet to begin."""
+    updates, hours = progress.num_updates, progress.seconds / 3600
     if 0 < limits.max_update <= updates:
         return f"num_updates: {updates} >= max_update: {limits.max_update}"
-    if 0 < limits.max_epoch < epoch:
-        return f"epoch: {epoch - 1} >= max_epoch: {limits.max_epoch}"
+    if 0 < limits.max_epoch <= (epochs := progress.epoch - 1 + ends_epoch):
+        return f"epoch: {epochs} >= max_epoch: {limits.max_epoch}"
+    if 0 < limits.stop_time_hours < hours:
+        return f"cumulative_training_time: {hours:.3g} > stop_time_hours: {limits.stop_time_hours}"
+    if progress.best and 0 < limits.patience <= progress.best.validations_since:
+        return f"patience: valid performance hasn't improved for last {limits.patience} runs"
+    is_between_epochs = ends_epoch or (updates and not progress.next_micro_batch)
+    if is_between_epochs and (rate := learning_rate(limits, progress)) <= limits.lowest_useful_rate:
+        return f"lr: {rate:g} <= stop_min_lr: {limits.lowest_useful_rate:g}"
     return None

@@ -4,19 +4,21 @@ import logging
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import astuple
 from pathlib import Path
 
 import torch
+from pydantic import TypeAdapter
 
 from mtdist.checkpoint.file import DamagedCheckpointError, Summary, verify_checkpoint
-from mtdist.checkpoint.folder import BEST, LAST, SaveFolder
+from mtdist.checkpoint.folder import SaveFolder
+from mtdist.checkpoint.names import AMONG_BEST, BEST, LAST
 from mtdist.cluster.group import Group
 from mtdist.errors import DataError
 
 logger = logging.getLogger(__name__)
 
 _CHUNK_BYTES = 2**23
+_SUMMARY: TypeAdapter[Summary | None] = TypeAdapter(Summary | None)
 
 
 def new_shared_id(group: Group) -> str:
@@ -24,17 +26,19 @@ def new_shared_id(group: Group) -> str:
 
 
 def claim_folder(path: Path, group: Group) -> SaveFolder:
-    """Of the ranks that share a folder, one becomes its writer. Another job's folder is refused."""
+    """Of the ranks that share a folder, the first becomes its writer. Another job's is refused."""
     folder, owner = SaveFolder(path), new_shared_id(group)
-    folder.claim(owner)
-    group.barrier()
+    for rank in range(group.world_size):
+        if rank == group.rank:
+            folder.claim(owner)
+        group.barrier()
     if folder.owner() != owner:
         raise DataError(f"Another job is saving to {path}. Stop it, or choose another --save-dir.")
     return folder
 
 
 def synchronize(folder: SaveFolder, group: Group, heartbeat: Callable[[], None]) -> bool:
-    """Give every folder the newest checkpoints that any has. Says if there is one to resume."""
+    """Give every folder the last and the best checkpoints that any has. Says if there are any."""
     held, damage = _survey(folder, LAST, group)
     if not held:
         if damage:
@@ -42,22 +46,19 @@ def synchronize(folder: SaveFolder, group: Group, heartbeat: Callable[[], None])
                 f"{damage[0]}\nNo node has an intact one. Copy an older checkpoint over it, or "
                 "choose another --save-dir to start again."
             )
-        if others := folder.checkpoints():
-            raise DataError(
-                f"A new run would overwrite {others[0]}, and there is no {LAST} to resume from.\n"
-                f"Copy it to {folder.file(LAST).name} to go on from it, or choose another "
-                "--save-dir."
-            )
         return False
-    held_best, _ = _survey(folder, BEST, group)
-    runs = {summary.run_id: rank for rank, summary in [*held_best.items(), *held.items()]}
+    own_kept = [stem for stem in folder.summaries() if AMONG_BEST.fullmatch(stem)]
+    kept = sorted({stem for stems in group.all_gather_list(own_kept) for stem in stems})
+    # The last one goes last, so that a run which resumes from it has lost none of the others.
+    surveys = {stem: _survey(folder, stem, group)[0] for stem in (*kept, BEST)} | {LAST: held}
+    runs = {s.run_id: rank for summaries in surveys.values() for rank, s in summaries.items()}
     if len(runs) > 1:
         found = ", ".join(f"run {run_id[:8]} on rank {rank}" for run_id, rank in runs.items())
         raise DataError(
             f"The save folders hold checkpoints of different runs: {found}. None was changed.\n"
             "Move away the run that should not go on, or choose another --save-dir."
         )
-    for stem, summaries in ((LAST, held), (BEST, held_best)):
+    for stem, summaries in surveys.items():
         if summaries:
             _spread_newest(folder, stem, summaries, group, heartbeat)
     group.barrier()  # ranks that share a folder wait for its writer
@@ -72,8 +73,12 @@ def _survey(folder: SaveFolder, stem: str, group: Group) -> tuple[dict[int, Summ
     except DamagedCheckpointError as error:
         damage = str(error)
         logger.warning(damage)
-    reports = group.all_gather_list([summary and astuple(summary), damage])
-    held = {rank: Summary(*fields) for rank, (fields, _) in enumerate(reports) if fields}
+    reports = group.all_gather_list([_SUMMARY.dump_python(summary), damage])
+    held = {
+        rank: s
+        for rank, (fields, _) in enumerate(reports)
+        if (s := _SUMMARY.validate_python(fields))
+    }
     return held, [damage for _, damage in reports if damage]
 
 
@@ -84,7 +89,7 @@ def _spread_newest(
     group: Group,
     heartbeat: Callable[[], None],
 ) -> None:
-    source = max(held, key=lambda rank: held[rank].num_updates)
+    source = max(held, key=lambda rank: held[rank].age)
     is_source = group.rank == source
     is_lacking = folder.is_writer and held.get(group.rank) != held[source]
     size = folder.file(stem).stat().st_size if is_source else 0

@@ -4,6 +4,7 @@ torch's DDP wrapper does not serve here. It rebuilds its buckets, so a resumed r
 differently, and it cannot take part in an update without a batch of its own.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,11 +13,30 @@ import torch
 from torch import Tensor
 
 from mtdist.cluster.group import Group
-from mtdist.training.parameters import ROW_LENGTH, FlatParameters
+from mtdist.training.parameters import ROW_LENGTH, FlatParameters, Parts
 
 # Enough buckets for the link to work while backward runs, even for a small model.
 _TARGET_BUCKET_COUNT = 8
 _MAX_BUCKET_ELEMENTS = 2**23
+
+
+class Gradients(ABC):
+    """The sum of an update's gradients, over its passes and then over the ranks."""
+
+    @property
+    @abstractmethod
+    def totals(self) -> Parts: ...
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+    @abstractmethod
+    def add(self, loss: Tensor, *, is_last: bool) -> None:
+        """Add the gradient of `loss`. A rank's last pass starts the exchange as it goes."""
+
+    @abstractmethod
+    def sum_over_ranks(self) -> Tensor:
+        """Finish the exchange, which a rank without a pass joins here. Returns the norm."""
 
 
 @dataclass
@@ -28,9 +48,9 @@ class _Bucket:
     """Parameters that the running backward pass has yet to reach."""
 
 
-class ReplicatedGradients:
+class ReplicatedGradients(Gradients):
     def __init__(self, parameters: FlatParameters, group: Group) -> None:
-        self.total = torch.zeros_like(parameters.master)
+        self.total = torch.zeros_like(parameters.master, device=parameters.device)
         self._group = group
         self._buckets = _make_buckets(parameters, self.total)
         self._reductions: list[Callable[[], None]] = []
@@ -39,12 +59,15 @@ class ReplicatedGradients:
             for parameter in bucket.parameters:
                 parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, bucket))
 
+    @property
+    def totals(self) -> Parts:
+        return [self.total]
+
     def clear(self) -> None:
         self.total.zero_()
         self._reductions.clear()
 
     def add(self, loss: Tensor, *, is_last: bool) -> None:
-        """Add the gradient of `loss`. A rank's last micro-batch starts the exchange as it goes."""
         self._is_last_backward = is_last
         for bucket in self._buckets:
             bucket.pending = len(bucket.parameters)
@@ -52,7 +75,6 @@ class ReplicatedGradients:
         assert not any(bucket.pending for bucket in self._buckets), "a parameter got no gradient"
 
     def sum_over_ranks(self) -> Tensor:
-        """Finish the exchange, which a rank without a micro-batch joins here. Returns the norm."""
         self._reduce_complete_buckets()
         for wait in self._reductions:
             wait()
@@ -85,7 +107,7 @@ def _make_buckets(parameters: FlatParameters, total: Tensor) -> list[_Bucket]:
     limit = min(_MAX_BUCKET_ELEMENTS, parameters.size // _TARGET_BUCKET_COUNT)
     buckets: list[_Bucket] = []
     end = parameters.size
-    for parameter in reversed(parameters.tensors):
+    for parameter in reversed(list(parameters.model.parameters())):
         start = end - parameter.numel()
         if buckets and len(buckets[-1].total) + parameter.numel() <= limit:
             bucket = buckets[-1]

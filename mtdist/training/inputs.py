@@ -4,54 +4,63 @@ import logging
 import zlib
 from pathlib import Path
 
-import numpy as np
-
 from mtdist.config.train import TrainConfig
-from mtdist.data.batching import BatchLimits, EpochPlan, batch_pairs
-from mtdist.data.data_bin import DataBin, ParallelCorpus, dictionary_path, subwords_path
-from mtdist.data.indexed import Indices
+from mtdist.data.batching import BatchLimits, EpochPlan, fitting_pairs
+from mtdist.data.data_bin import DataBin, ParallelCorpus
 from mtdist.errors import ConfigError, DataError
 
 logger = logging.getLogger(__name__)
 
+_RULE = (
+    "each side needs text, and must fit --max-tokens, --max-source-positions and "
+    "--max-target-positions"
+)
+
 
 class TrainingData:
     def __init__(self, config: TrainConfig) -> None:
-        self._data_bin = data_bin = DataBin(config.data_bin)
-        self.vocabularies = source, target = data_bin.vocabularies
+        self.config, batches = config, config.batches
+        self._first = DataBin(config.data_bin)
+        self._shard_count = len(config.data_bin.shards)
+        self._open_shard: tuple[int, ParallelCorpus] | None = None
+        self.vocabularies = source, target = self._first.vocabularies
         if config.model.share_all_embeddings and source.dictionary != target.dictionary:
             raise ConfigError(
-                f"--share-all-embeddings needs one dictionary, but those in {data_bin.folder} "
+                f"--share-all-embeddings needs one dictionary, but those in {self._first.folder} "
                 "differ. Preprocess with --joined-dictionary."
             )
-        self.train = data_bin.split(config.batches.train_subset)
-        if data_bin.has_split(extra := f"{self.train.name}1"):
-            raise DataError(
-                f"{data_bin.folder} also has a '{extra}' split, which fairseq would train on and "
-                "mtdist would not. Preprocess the two texts as one."
-            )
-        validation = config.validation
-        names = () if validation.disable_validation else validation.valid_subset
-        self.valid = [data_bin.split(name) for name in names]
-
-        batches, model = config.batches, config.model
-        self._positions = (model.max_source_positions, model.max_target_positions)
-        self._limits = BatchLimits(
+        self.limits = BatchLimits(
             batches.token_limit, batches.batch_size, batches.required_batch_size_multiple
         )
-        longest = (min(limit, batches.token_limit or limit) for limit in self._positions)
-        self.plan = EpochPlan(
-            self.train.fingerprint, config.optimization.seed, self._limits, *longest
-        )
-        for corpus, pairs in self._usable_pairs():
-            if not len(pairs):
-                raise DataError(f"No pair in {corpus.source.prefix} is usable: {self._rule()}.")
+        validation = config.validation
+        names = () if validation.disable_validation else validation.valid_subset
+        self.valid = [self._first.split(name) for name in names]
 
-    def validation_batches(self, corpus: ParallelCorpus) -> list[Indices]:
-        return batch_pairs(corpus, self._validation_pairs(corpus), self._limits)
+    def corpus(self, epoch: int) -> ParallelCorpus:
+        """The training pairs of an epoch. Shards take turns."""
+        shard, batches = (epoch - 1) % self._shard_count, self.config.batches
+        if self._open_shard is None or self._open_shard[0] != shard:
+            source, target = (vocabulary.language for vocabulary in self.vocabularies)
+            data_bin = (
+                DataBin(self.config.data_bin, (source, target), shard) if shard else self._first
+            )
+            corpus = data_bin.training_corpus(batches.train_subset, batches.upsample_primary)
+            self._open_shard = shard, corpus
+        return self._open_shard[1]
 
-    def fingerprints(self) -> dict[str, str]:
-        """What two nodes compare to know that they hold the same data."""
+    def plan(self, epoch: int) -> EpochPlan:
+        model, tokens = self.config.model, self.limits.max_tokens
+        positions = (model.max_source_positions, model.max_target_positions)
+        longest = (min(limit, tokens or limit) for limit in positions)
+        seed = self.config.optimization.seed
+        return EpochPlan(self.corpus(epoch).fingerprint, seed, self.limits, *longest)
+
+    def survey(self) -> tuple[dict[str, str], list[list[Path]]]:
+        """Open every shard, so that a fault in any shows before the run starts.
+
+        Returns what two nodes compare to know that they hold the same data, and each shard's
+        files that the run reads.
+        """
         facts = {"languages": self.vocabularies.languages}
         for side, vocabulary in self.vocabularies._asdict().items():
             symbols, subwords = vocabulary.dictionary.symbols, vocabulary.subwords
@@ -59,37 +68,36 @@ class TrainingData:
             facts[f"{side} dictionary"] = f"{len(symbols)} types, checksum {checksum:08x}"
             if subwords:
                 facts[f"{side} sentencepiece"] = f"checksum {zlib.crc32(subwords.serialized):08x}"
-        return facts | {f"{c.name} split": c.fingerprint for c in (self.train, *self.valid)}
+        facts |= {f"{corpus.name} split": corpus.fingerprint for corpus in self.valid}
+        files = []
+        for epoch in range(1, self._shard_count + 1):
+            corpus = self.corpus(epoch)
+            _require_some(len(self.plan(epoch).usable_pairs(corpus)), corpus)
+            shard = f" of shard {epoch}" if self._shard_count > 1 else ""
+            facts[f"{corpus.name} split{shard}"] = corpus.fingerprint
+            files.append([*corpus.files])
+        files[0] += [*self._first.vocabulary_files, *(f for c in self.valid for f in c.files)]
+        return facts, files
 
-    def files(self) -> tuple[Path, ...]:
-        """Those of the data-bin that this run reads."""
-        folder, corpora = self._data_bin.folder, (self.train, *self.valid)
-        files = [dictionary_path(folder, v.language) for v in self.vocabularies]
-        files += [subwords_path(folder, v.language) for v in self.vocabularies if v.subwords]
-        return (*files, *(f for c in corpora for side in (c.source, c.target) for f in side.files))
-
-    def log_summary(self) -> None:
+    def log_vocabularies_and_validation(self) -> None:
         for vocabulary in self.vocabularies:
             logger.info(
                 "[%s] dictionary: %d types", vocabulary.language, len(vocabulary.dictionary)
             )
-        folder, languages = self._data_bin.folder, self.vocabularies.languages
-        for corpus, pairs in self._usable_pairs():
-            logger.info("%s %s %s %d examples", folder, corpus.name, languages, len(corpus))
-            if dropped := len(corpus) - len(pairs):
-                logger.warning("%d %s pairs are left out: %s", dropped, corpus.name, self._rule())
+        model = self.config.model
+        for corpus in self.valid:
+            usable = fitting_pairs(corpus, model.max_source_positions, model.max_target_positions)
+            self.log_corpus(corpus, len(usable))
 
-    def _usable_pairs(self) -> list[tuple[ParallelCorpus, Indices]]:
-        valid = [(corpus, self._validation_pairs(corpus)) for corpus in self.valid]
-        return [(self.train, self.plan.usable_pairs(self.train)), *valid]
+    def log_corpus(self, corpus: ParallelCorpus, usable: int) -> None:
+        _require_some(usable, corpus)
+        folder, languages = corpus.source.prefix.parent, self.vocabularies.languages
+        for name, size in corpus.parts:
+            logger.info("%s %s %s %d examples", folder, name, languages, size)
+        if dropped := len(corpus) - usable:
+            logger.warning("%d %s pairs are left out: %s", dropped, corpus.name, _RULE)
 
-    def _validation_pairs(self, corpus: ParallelCorpus) -> Indices:
-        max_source, max_target = self._positions
-        fits = (corpus.source.lengths <= max_source) & (corpus.target.lengths <= max_target)
-        return np.flatnonzero(fits)
 
-    def _rule(self) -> str:
-        return (
-            "each side needs text, and must fit --max-tokens, --max-source-positions and "
-            "--max-target-positions"
-        )
+def _require_some(usable: int, corpus: ParallelCorpus) -> None:
+    if not usable:
+        raise DataError(f"No pair in {corpus.source.prefix} is usable: {_RULE}.")

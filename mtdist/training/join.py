@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 # is among them: node0 has no say in where this node reads and writes.
 _INHERITED = {
     *("source_lang", "target_lang", "no_epoch_checkpoints", "log_interval", "log_format"),
-    *("startup_timeout", "distributed_timeout"),
+    *("keep_last_epochs", "keep_interval_updates", "keep_interval_updates_pattern"),
+    *("checkpoint_activations", "cpu_offload", "startup_timeout", "distributed_timeout"),
 }
 
 
@@ -35,7 +36,7 @@ def join(config: JoinConfig) -> None:
     trusted = _INHERITED | {n for n, o in options_of(TrainConfig).items() if not o.flag.per_node}
     theirs = {name: value for name, value in admission.options.items() if name in trusted}
     place = {
-        "data": admission.folder,
+        "data": ":".join(map(str, admission.folders)),
         "distributed_init_method": config.address,
         "distributed_rank": admission.seat.first_rank,
         "nprocs_per_node": min(wanted, admission.seat.count),

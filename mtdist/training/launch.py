@@ -1,14 +1,20 @@
 """Checks what can be checked on this node, then hands the run to the supervisors."""
 
+import importlib.util
+import logging
 import sys
+from pathlib import Path
 
 from mtdist.cluster.job import Invitation, Job
 from mtdist.cluster.launcher import launch
 from mtdist.cluster.placement import count_gpus, place_ranks
-from mtdist.config.options import flatten
-from mtdist.config.train import TrainConfig
+from mtdist.config.options import Values
+from mtdist.config.train import LogConfig, TrainConfig
+from mtdist.errors import ConfigError
 from mtdist.logs import log_to
 from mtdist.training.inputs import TrainingData
+
+logger = logging.getLogger(__name__)
 
 _WORKER_ENVIRONMENT = {
     # Keep freed memory: glibc would hand each large tensor back, and fault it in again next time.
@@ -27,20 +33,34 @@ def train(config: TrainConfig) -> None:
     """
     log_to(sys.stdout)
     placement = place_ranks(config.cluster, count_gpus(config.device))
-    data = TrainingData(config)
-    resolved = {
-        "source_lang": data.vocabularies.source.language,
-        "target_lang": data.vocabularies.target.language,
-        "distributed_world_size": placement.nominal_world_size,
-    }
+    if 0 in placement.local_ranks:
+        _require_dashboard_libraries(config.log)
+    if idle := config.optimization.schedule.idle_flags:
+        scheduler = config.optimization.schedule.lr_scheduler
+        logger.info("%s: no effect with --lr-scheduler %s", ", ".join(idle), scheduler)
+    languages, facts, files = _survey(config)
     launch(
         Job(
             "mtdist.training.worker",
             config,
             config.cluster,
             placement,
-            facts=data.fingerprints(),
+            facts=facts,
             environment=_WORKER_ENVIRONMENT,
-            invitation=Invitation(flatten(config) | resolved, data.files()),
+            invitation=Invitation(languages, files),
         )
     )
+
+
+def _survey(config: TrainConfig) -> tuple[Values, dict[str, str], list[list[Path]]]:
+    """The data is open only in here, so that the supervisor holds none of it while it waits."""
+    data = TrainingData(config)
+    source, target = (vocabulary.language for vocabulary in data.vocabularies)
+    return {"source_lang": source, "target_lang": target}, *data.survey()
+
+
+def _require_dashboard_libraries(config: LogConfig) -> None:
+    wanted = {"tensorboard": config.tensorboard_logdir, "wandb": config.wandb_project}
+    for name, setting in wanted.items():
+        if setting and not importlib.util.find_spec(name):
+            raise ConfigError(f"Logging to {name} needs: pip install {name}")

@@ -3,182 +3,173 @@
 import logging
 import math
 import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
-import torch
-
-from mtdist.checkpoint.folder import BEST, LAST
+from mtdist.checkpoint.file import Score
 from mtdist.cluster.backend import Connection
 from mtdist.cluster.bandwidth import all_reduce_seconds
-from mtdist.cluster.messages import Saved
-from mtdist.cluster.worker_side import SupervisorLink
-from mtdist.config.common import Precision
+from mtdist.cluster.messages import Ended
+from mtdist.cluster.worker_side import NextGeneration
 from mtdist.config.train import TrainConfig
-from mtdist.config.yaml_files import config_as_yaml
+from mtdist.data.batching import padded_size
+from mtdist.data.data_bin import ParallelCorpus
+from mtdist.data.indexed import Indices
 from mtdist.errors import InterruptError
-from mtdist.files import atomic_file
-from mtdist.model.device import DTYPES
 from mtdist.training.agenda import Agenda, agenda_after_step, limit_reached
-from mtdist.training.folders import claim_folder, synchronize
-from mtdist.training.gradients import ReplicatedGradients
+from mtdist.training.drift import repair_drift
 from mtdist.training.inputs import TrainingData
 from mtdist.training.link_cost import LinkCost
 from mtdist.training.overflow import OverflowPolicy, diverged
-from mtdist.training.reporting import Reporter, validation_stats
-from mtdist.training.schedule import for_epoch
+from mtdist.training.reporting import Reporter
+from mtdist.training.saver import Occasion, Saver
+from mtdist.training.schedule import note_epoch_score
 from mtdist.training.state import RunState
-from mtdist.training.step import TrainingStep
+from mtdist.training.step import News, TrainingStep
 from mtdist.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class Run:
     """Every rank runs the same loop on the same state, so none needs to be told what is next."""
 
-    def __init__(
-        self,
-        config: TrainConfig,
-        data: TrainingData,
-        device: torch.device,
-        precision: Precision,
-        connection: Connection,
-        supervisor: SupervisorLink,
-    ) -> None:
-        self._config, self._data, self._supervisor = config, data, supervisor
-        self._connection, group = connection, connection.group
-        self._state = state = RunState(config, data, device, DTYPES[precision])
-        logger.info(f"num. model params: {state.parameters.size:,}")
-        self._validator = Validator(state.model, data, config, group, supervisor.heartbeat)
-
-        self._folder = folder = claim_folder(config.checkpoints.save_dir, group)
-        if synchronize(folder, group, supervisor.heartbeat):
-            state.restore(folder)
-        else:
-            state.begin(group)
-        self._progress = progress = state.progress
-        if not config.checkpoints.no_save:  # the weights and Adam's two averages, saved twice
-            folder.require_room(2 * 3 * state.parameters.master.nbytes)
-
-        gradients = ReplicatedGradients(state.parameters, group)
-        self._step = TrainingStep(
-            state.model,
-            gradients,
-            state.optimizer,
-            data.train,
-            config.optimization,
-            group,
-            supervisor,
-        )
-        self._overflows = OverflowPolicy(
-            config.optimization, precision, self._micro_batches_per_update(epoch=1), progress
-        )
-        records = folder.path / "metrics.jsonl" if folder.is_writer else None
-        self._reporter = Reporter(config, progress, records)
-        start = {"run_id": state.run_id, "num_updates": progress.num_updates}
-        self._reporter.record("start", start | {"precision": precision} | connection.facts)
-        if folder.is_writer:
-            with atomic_file(folder.path / "config.yaml") as partial:
-                partial.write_text(config_as_yaml(config), encoding="utf-8")
+    config: TrainConfig
+    data: TrainingData
+    connection: Connection
+    state: RunState
+    step: TrainingStep
+    overflows: OverflowPolicy
+    validator: Validator
+    saver: Saver
+    reporter: Reporter
+    _saved_at: float = field(init=False)
+    _seconds_before: float = field(init=False)
+    """What to add to the workers' clock to get the run's."""
+    _logged_corpus: ParallelCorpus | None = None
 
     def train(self) -> None:
-        if self._connection.busbw and not self._limit_reached():
-            self._link_cost(self._connection.busbw).log()
+        self._saved_at = self._seconds_before = self.state.progress.seconds
         while not (limit := self._limit_reached()):
             self._train_epoch()
+        self.saver.finish()
         logger.info("Stopping training due to %s", limit)
-        logger.info("done training in %.1f seconds", self._reporter.wall_seconds)
+        logger.info("done training in %.1f seconds", self.reporter.wall_seconds)
 
     def _train_epoch(self) -> None:
-        progress, epoch = self._progress, self._progress.epoch
-        micro_batches = progress.plan.micro_batches(self._data.train, epoch)
-        per_update = self._micro_batches_per_update(epoch)
+        progress, epoch = self.state.progress, self.state.progress.epoch
+        corpus = self.data.corpus(epoch)
+        micro_batches = progress.plan.micro_batches(corpus, epoch)
+        if corpus is not self._logged_corpus:
+            self.data.log_corpus(corpus, usable=sum(map(len, micro_batches)))
+            if self._logged_corpus is None:
+                self._rehearse(corpus, micro_batches)
+            self._logged_corpus = corpus
+        per_update = self.config.micro_batches_per_update(epoch)
         updates_in_epoch = math.ceil(len(micro_batches) / per_update)
         logger.info("begin training epoch %d", epoch)
         while progress.epoch == epoch and not self._limit_reached():
             first = progress.next_micro_batch
             progress.next_micro_batch = min(first + per_update, len(micro_batches))
-            result = self._step(micro_batches[first : progress.next_micro_batch], progress)
-            if result.totals is None:
-                self._overflows.note_overflow()
+            totals, news = self.step(corpus, micro_batches[first : progress.next_micro_batch])
+            progress.seconds = self._seconds_before + news.worker_seconds
+            if totals is None:
+                self.overflows.note_overflow()
             else:
-                self._overflows.note_update()
+                self.overflows.note_update()
                 progress.num_updates += 1
-                progress.epoch_totals += result.totals
-                self._reporter.update(result.totals, first // per_update + 1, updates_in_epoch)
+                progress.epoch_totals += totals
+                self.reporter.update(totals, first // per_update + 1, updates_in_epoch)
             agenda = agenda_after_step(
-                self._config,
+                self.config,
                 progress,
                 ends_epoch=progress.next_micro_batch == len(micro_batches),
-                updated=result.totals is not None,
+                updated=totals is not None,
+                saved_at=self._saved_at,
             )
-            self._follow(agenda, result.stop_signal)
+            self._follow(agenda, news)
 
-    def _follow(self, agenda: Agenda, stop_signal: int) -> None:
-        progress, epoch = self._progress, self._progress.epoch
-        is_sound, is_best = self._validate() if agenda.validate else (True, False)
-        if agenda.ends_epoch or agenda.is_final:
-            logger.info("end of epoch %d (average epoch stats below)", epoch)
-            self._reporter.epoch()
-        if agenda.is_final and not is_sound:
-            raise diverged(progress)
+    def _follow(self, agenda: Agenda, news: News) -> None:
+        progress, epoch = self.state.progress, self.state.progress.epoch
+        must_end = news.stop_signal or news.wants_regroup
+        if (agenda.compare_ranks or must_end) and (
+            ranks := repair_drift(self.state, self.connection.group)
+        ):
+            self.reporter.drift(ranks)
+        is_sound, score, is_best = self._validate() if agenda.validate else (True, None, False)
+        if agenda.ends_epoch or self._limit_reached():
+            self.reporter.epoch()
         if agenda.ends_epoch:
-            progress.begin_next_epoch(self._data.plan)
+            if score:
+                note_epoch_score(self.config.optimization.schedule, progress, score)
+            progress.begin_next_epoch(self.data.plan(epoch + 1))
+        if (is_final := self._limit_reached()) and not is_sound:
+            raise diverged(progress)
 
+        may_rank = score and self.config.checkpoints.keep_best_checkpoints > 0
         is_saved = False
-        if (agenda.save or is_best or stop_signal) and not self._config.checkpoints.no_save:
-            if is_saved := is_sound and not self._overflows.weights_are_suspect:
-                self._save([*agenda.names, *([BEST] if is_best else [])], epoch)
-            else:
-                logger.warning("not saving over a good checkpoint while the numbers overflow")
-        if stop_signal and not agenda.is_final:
-            when = f"by {signal.Signals(stop_signal).name} after update {progress.num_updates}"
-            outcome = "The same command resumes the run." if is_saved else "It was not saved."
-            raise InterruptError(f"Stopped {when}. {outcome}", stop_signal)
+        if agenda.save or is_best or may_rank or is_final or must_end:
+            is_saved = self._save(Occasion(epoch, agenda.stems, score, is_best), is_sound)
+        if must_end and not is_final:
+            self._end_generation(news, is_saved)
 
-    def _validate(self) -> tuple[bool, bool]:
-        """Report on every split. Says if the losses are finite, and if there is a new best."""
-        progress, config = self._progress, self._config.validation
-        metric, is_sound, is_best = config.best_checkpoint_metric, True, False
-        for corpus in self._data.valid:
-            logger.info('begin validation on "%s" subset', corpus.name)
-            stats = validation_stats(self._validator.validate(corpus))
-            stats["num_updates"] = progress.num_updates
+    def _validate(self) -> tuple[bool, Score | None, bool]:
+        """Report on every split. Says if all is finite, the score, and if that is a new best."""
+        progress, model = self.state.progress, self.state.parameters.whole_model()
+        metric = self.config.validation.best_checkpoint_metric
+        is_sound, score, is_best = True, None, False
+        for corpus in self.data.valid:
+            stats = self.validator.validate(model, corpus) | {"num_updates": progress.num_updates}
             is_sound &= math.isfinite(stats["loss"])
-            if is_sound and corpus is self._data.valid[0]:
-                measure = f"{metric} on {corpus.fingerprint}"
-                is_best = progress.note_score(stats[metric], measure, config.higher_is_better)
+            if is_sound and corpus is self.data.valid[0]:
+                score = self.validator.score(stats[metric], corpus, progress.score_resets)
+                is_best = progress.note_score(score)
                 if progress.best and progress.best.validations > 1:
-                    stats[f"best_{metric}"] = progress.best.value
-            self._reporter.validation(corpus.name, stats)
-        return is_sound, is_best
+                    stats[f"best_{metric}"] = progress.best.score.value
+            self.reporter.validation(corpus.name, stats)
+        return is_sound, score, is_best
 
-    def _save(self, names: list[str], epoch: int) -> None:
-        if self._folder.is_writer:
-            self._folder.save(self._state.as_checkpoint(), names)
-        self._supervisor.send(Saved())
-        logger.info(
-            "Saved checkpoint %s (epoch %d @ %d updates)%s",
-            self._folder.file(LAST),
-            epoch,
-            self._progress.num_updates,
-            f", also as {' and '.join(names)}" if names else "",
-        )
+    def _save(self, occasion: Occasion, is_sound: bool) -> bool:
+        if self.config.checkpoints.no_save:
+            return False
+        if not is_sound or self.overflows.weights_are_suspect:
+            logger.warning("not saving over a good checkpoint while the numbers overflow")
+            return False
+        self.saver.save(self.state, occasion)
+        self._saved_at = self.state.progress.seconds
+        return True
 
-    def _link_cost(self, busbw: float) -> LinkCost:
-        group, epoch = self._connection.group, self._progress.epoch
-        micro_batch = self._progress.plan.micro_batches(self._data.train, epoch)[0]
-        gradient_bytes = self._step.gradients.total.nbytes
-        return LinkCost(
-            link_seconds=all_reduce_seconds(gradient_bytes, group.world_size, busbw),
-            micro_batch_seconds=max(group.all_gather_list(self._step.rehearse(micro_batch))),
-            micro_batches=self._micro_batches_per_update(epoch),
-            world_size=group.world_size,
-        )
+    def _end_generation(self, news: News, is_saved: bool) -> None:
+        self.saver.finish()
+        after = f"after update {self.state.progress.num_updates}"
+        if number := news.stop_signal:
+            outcome = "The same command resumes the run." if is_saved else "It was not saved."
+            raise InterruptError(
+                f"Stopped by {signal.Signals(number).name} {after}. {outcome}", number
+            )
+        if is_saved:
+            detail = f"a node has come back, and joins the run {after}."
+            raise NextGeneration(Ended(cause="regrouping", detail=detail))
 
-    def _micro_batches_per_update(self, epoch: int) -> int:
-        ranks = self._config.cluster.distributed_world_size or 1
-        return ranks * for_epoch(self._config.batches.update_freq, epoch)
+    def _rehearse(self, corpus: ParallelCorpus, micro_batches: Sequence[Indices]) -> None:
+        """Run out of memory now, if at all, and learn what the link will cost."""
+        group, size = self.connection.group, partial(padded_size, corpus)
+        sizes = [size(micro_batch) for micro_batch in micro_batches]
+        indices = range(len(micro_batches))
+        # Attention's memory grows with the square of the length, and all else with the tokens.
+        longest = max(indices, key=lambda index: sizes[index] ** 2 / len(micro_batches[index]))
+        self.step.rehearse(corpus, micro_batches[longest])
+        seconds = self.step.rehearse(corpus, micro_batches[max(indices, key=sizes.__getitem__)])
+        if (busbw := self.connection.busbw) and not self.state.parameters.is_sharded:
+            gradient_bytes = self.state.gradients.totals[0].nbytes
+            LinkCost(
+                link_seconds=all_reduce_seconds(gradient_bytes, group.world_size, busbw),
+                micro_batch_seconds=max(group.all_gather_list(seconds)),
+                micro_batches=self.config.micro_batches_per_update(self.state.progress.epoch),
+                world_size=group.world_size,
+            ).log()
 
     def _limit_reached(self) -> str | None:
-        progress = self._progress
-        return limit_reached(self._config.optimization, progress.epoch, progress.num_updates)
+        return limit_reached(self.config.optimization, self.state.progress)

@@ -1,4 +1,4 @@
-"""fairseq's Adam, as one fused step on the flat master weights."""
+"""fairseq's Adam, as one fused step on the master weights."""
 
 import math
 from collections.abc import Mapping
@@ -7,26 +7,29 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from mtdist.config.train import OptimizationConfig
-from mtdist.training.parameters import FlatParameters
+from mtdist.config.optimization import OptimizationConfig
+from mtdist.training.parameters import Parameters, Parts
 
 
 class Adam:
-    def __init__(self, parameters: FlatParameters, config: OptimizationConfig) -> None:
+    def __init__(self, parameters: Parameters, config: OptimizationConfig) -> None:
         self._parameters, self._config = parameters, config
-        self._averages = {
-            name: torch.zeros_like(parameters.master) for name in ("exp_avg", "exp_avg_sq")
+        self.averages = {
+            name: [torch.zeros_like(master) for master in parameters.masters]
+            for name in ("exp_avg", "exp_avg_sq")
         }
 
-    def step(self, gradient: Tensor, learning_rate: float, steps_taken: int) -> None:
-        beta1, beta2 = self._config.adam_betas
+    def step(self, totals: Parts, scale: float, learning_rate: float, steps_taken: int) -> None:
+        """The gradient is `totals`, which this uses up, times `scale`."""
+        masters, (beta1, beta2) = list(self._parameters.masters), self._config.adam_betas
+        torch._foreach_mul_(list(totals), scale)
         adamw(
-            [self._parameters.master],
-            [gradient],
-            [self._averages["exp_avg"]],
-            [self._averages["exp_avg_sq"]],
+            masters,
+            [total.to(masters[0].device) for total in totals],
+            self.averages["exp_avg"],
+            self.averages["exp_avg_sq"],
             max_exp_avg_sqs=[],
-            state_steps=[gradient.new_full((), steps_taken)],
+            state_steps=list(masters[0].new_full((len(masters),), steps_taken)),
             fused=True,
             amsgrad=False,
             maximize=False,
@@ -39,14 +42,15 @@ class Adam:
         )
         self._parameters.publish()
 
-    def state(self) -> dict[str, Tensor]:
-        """Views of the averages, by `average.parameter` name."""
+    def gather_state(self, *, keep: bool = True) -> dict[str, Tensor]:
+        """Copies of the averages, by `average.parameter` name."""
         return {
-            f"{average}.{name}": view
-            for average, vector in self._averages.items()
-            for name, view in self._parameters.by_name(vector).items()
+            f"{average}.{name}": whole
+            for average, parts in self.averages.items()
+            for name, whole in self._parameters.gather(parts, keep=keep).items()
         }
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
-        for name, view in self.state().items():
-            view.copy_(state[name])
+        for average, parts in self.averages.items():
+            own = {name.removeprefix(f"{average}."): whole for name, whole in state.items()}
+            self._parameters.fill(parts, own)

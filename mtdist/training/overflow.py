@@ -3,7 +3,7 @@
 import logging
 
 from mtdist.config.common import Precision
-from mtdist.config.train import OptimizationConfig
+from mtdist.config.optimization import OptimizationConfig
 from mtdist.errors import ConfigError
 from mtdist.training.progress import Progress
 

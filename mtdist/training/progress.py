@@ -1,11 +1,16 @@
 """Where a run stands. With the weights and the optimizer, this is all that a resume needs."""
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 
 from pydantic import TypeAdapter
 
+from mtdist.checkpoint.file import Score
 from mtdist.config.options import Values
 from mtdist.data.batching import EpochPlan
+
+Stats = dict[str, float]
 
 
 @dataclass
@@ -25,14 +30,39 @@ class Totals:
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
+    def losses(self) -> Stats:
+        """For each target token, in base 2."""
+        loss, nll_loss = (nats / self.tokens / math.log(2) for nats in (self.loss, self.nll_loss))
+        return {"loss": loss, "nll_loss": nll_loss, "ppl": 2**nll_loss}
+
+    def sizes(self) -> Stats:
+        return {"wpb": self.tokens / self.batches, "bsz": self.sentences / self.batches}
+
 
 @dataclass
-class BestScore:
-    measure: str
-    """The metric and the data. Scores of another measure cannot be compared with this one."""
-    value: float
+class Best:
+    score: Score
     validations: int = 1
     """How many scores it is the best of."""
+    validations_since: int = 0
+
+
+@dataclass
+class Plateau:
+    """What reduce_lr_on_plateau has seen."""
+
+    best: Score | None = None
+    bad_epochs: int = 0
+    shrinks: int = 0
+
+
+@dataclass(frozen=True)
+class Restore:
+    """A request to start from a checkpoint, or to reset parts of the run's own."""
+
+    file: str | None
+    resets: list[str]
+    sha256: str | None = None
 
 
 @dataclass
@@ -42,27 +72,48 @@ class Progress:
     epoch: int = 1
     next_micro_batch: int = 0
     num_updates: int = 0
+    seconds: float = 0.0
+    """Spent on the run so far, without the work that faults have undone."""
     epoch_totals: Totals = field(default_factory=Totals)
-    best: BestScore | None = None
+    best: Best | None = None
+    score_resets: int = 0
+    plateau: Plateau = field(default_factory=Plateau)
     loss_scale: float | None = None
     """None unless the run is in fp16."""
     updates_in_a_row: int = 0
     skips_in_a_row: int = 0
+    restores: list[Restore] = field(default_factory=list)
+    """The requests that have been followed."""
 
     def begin_next_epoch(self, plan: EpochPlan) -> None:
         self.plan, self.epoch, self.next_micro_batch = plan, self.epoch + 1, 0
         self.epoch_totals = Totals()
 
-    def note_score(self, score: float, measure: str, higher_is_better: bool) -> bool:
+    def note_score(self, score: Score) -> bool:
         """Whether this validation score is the best so far."""
-        measure = f"{'highest' if higher_is_better else 'lowest'} {measure}"
-        if self.best is None or self.best.measure != measure:
-            self.best = BestScore(measure, score)
+        if self.best is None:
+            self.best = Best(score)
             return True
         self.best.validations += 1
-        if is_best := score > self.best.value if higher_is_better else score < self.best.value:
-            self.best.value = score
+        self.best.validations_since += 1
+        if is_best := score.merit > self.best.score.merit:
+            self.best.score, self.best.validations_since = score, 0
         return is_best
+
+    def reset(self, parts: Collection[str], first_plan: EpochPlan) -> None:
+        """As fairseq's `--reset-PART` flags do."""
+        if "dataloader" in parts:
+            self.epoch = 0
+            self.begin_next_epoch(first_plan)
+        if "optimizer" in parts:
+            self.num_updates = self.updates_in_a_row = self.skips_in_a_row = 0
+            self.loss_scale = None
+        if "optimizer" in parts or "lr_scheduler" in parts:
+            self.plateau = Plateau()
+        if "optimizer" in parts or "meters" in parts:
+            self.best, self.score_resets = None, self.score_resets + 1
+        if "meters" in parts:
+            self.seconds, self.epoch_totals = 0.0, Totals()
 
     def as_values(self) -> Values:
         return dict(TypeAdapter(Progress).dump_python(self))

@@ -8,33 +8,31 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from mtdist.config.train import TrainConfig
-from mtdist.training.progress import Progress, Totals
+from mtdist.files import append_line
+from mtdist.training.dashboards import Dashboards
+from mtdist.training.progress import Progress, Stats, Totals
 from mtdist.training.schedule import learning_rate
-from mtdist.training.validation import ValidationResult
 
-Stats = dict[str, float]
+logger = logging.getLogger(__name__)
 
 _DECIMALS = {
     **dict.fromkeys(("train_wall", "wall"), 0),
     **dict.fromkeys(("wps", "wpb", "bsz", "clip"), 1),
-    **dict.fromkeys(("ppl", "ups", "bleu"), 2),
+    **dict.fromkeys(("ppl", "ups", "bleu", "chrf"), 2),
     **dict.fromkeys(("loss", "nll_loss", "gnorm"), 3),
 }
 
 
-def validation_stats(result: ValidationResult) -> Stats:
-    stats = _losses(result.totals)
-    if result.bleu is not None:
-        stats["bleu"] = result.bleu
-    return stats | {"wps": result.totals.tokens / result.totals.seconds} | _sizes(result.totals)
-
-
 class Reporter:
-    def __init__(self, config: TrainConfig, progress: Progress, records: Path | None) -> None:
+    def __init__(
+        self, config: TrainConfig, progress: Progress, records: Path | None, dashboards: Dashboards
+    ) -> None:
         """`records` is None on a rank that does not write to the save folder."""
-        self._config, self._progress, self._records = config, progress, records
+        self._config, self._progress = config, progress
+        self._records, self._dashboards = records, dashboards
         self._started = time.perf_counter()
         self._recent = Totals()
+        self._has_drifted = self._has_lost_records = False
 
     @property
     def wall_seconds(self) -> float:
@@ -53,46 +51,60 @@ class Reporter:
             listed = ", ".join(f"{name}={value}" for name, value in shown.items())
             line = f"epoch {epoch:03d}:  {position:5d} / {updates_in_epoch} {listed}"
         logging.getLogger("train_inner").info(line)
-        self.record("train_inner", {"epoch": epoch, **stats})
+        self._publish("train_inner", "train_inner", stats)
 
     def epoch(self) -> None:
-        if self._progress.epoch_totals.batches:
-            stats = self._training_stats(self._progress.epoch_totals)
-            self._summary("train", [], stats)
-            self.record("train", {"epoch": self._progress.epoch, **stats})
+        epoch, totals = self._progress.epoch, self._progress.epoch_totals
+        logger.info("end of epoch %d (average epoch stats below)", epoch)
+        if totals.batches:
+            stats = self._training_stats(totals)
+            log_summary("train", {"epoch": epoch}, stats, self._config.log.log_format)
+            self._publish("train", "train", stats)
 
     def validation(self, split: str, stats: Stats) -> None:
-        self._summary(split, [f"valid on '{split}' subset"], stats)
-        self.record("valid", {"split": split, "epoch": self._progress.epoch, **stats})
+        # chrF goes last, so that fairseq's fields keep their places.
+        stats = dict(sorted(stats.items(), key=lambda item: item[0] == "chrf"))
+        log_summary(split, {"epoch": self._progress.epoch}, stats, self._config.log.log_format)
+        self._publish("valid", split, stats, split=split)
+
+    def drift(self, ranks: list[int]) -> None:
+        self.record("drift", {"num_updates": self._progress.num_updates, "ranks": ranks})
+        if not self._has_drifted:
+            self._has_drifted = True
+            logger.warning(
+                f"rank {', '.join(map(str, ranks))} had drifted from rank 0, and now has its "
+                "weights and optimizer again. Unlike devices drift all the time, and later repairs "
+                "are only in metrics.jsonl; on equal ones, suspect the hardware."
+            )
 
     def record(self, event: str, facts: Mapping[str, object]) -> None:
-        if self._records:
-            # JSON has no NaN or infinity.
-            plain = {
-                name: None if isinstance(value, float) and not math.isfinite(value) else value
-                for name, value in facts.items()
-            }
-            with self._records.open("a", encoding="utf-8") as file:
-                print(json.dumps({"event": event, "time": time.time(), **plain}), file=file)
+        if not self._records:
+            return
+        # JSON has no NaN or infinity.
+        plain = {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in facts.items()
+        }
+        try:
+            append_line(self._records, json.dumps({"event": event, "time": time.time(), **plain}))
+        except OSError as error:  # such as a full disk, which the saver deals with
+            if not self._has_lost_records:
+                self._has_lost_records = True
+                logger.warning("Cannot write %s: %s.", self._records, error.strerror)
 
-    def _summary(self, tag: str, headings: list[str], stats: Stats) -> None:
-        epoch, shown = self._progress.epoch, _formatted(stats)
-        if self._config.log.log_format == "json":
-            line = json.dumps({"epoch": epoch} | {f"{tag}_{name}": v for name, v in shown.items()})
-        else:
-            listed = (f"{name} {value}" for name, value in shown.items())
-            line = " | ".join([f"epoch {epoch:03d}", *headings, *listed])
-        logging.getLogger(tag).info(line)
+    def _publish(self, event: str, tag: str, stats: Stats, **facts: str) -> None:
+        self.record(event, {**facts, "epoch": self._progress.epoch, **stats})
+        self._dashboards.write(tag, self._progress.num_updates, stats)
 
     def _training_stats(self, totals: Totals) -> Stats:
         progress, optimization = self._progress, self._config.optimization
         stats = {
-            **_losses(totals),
+            **totals.losses(),
             "wps": totals.tokens / totals.seconds,
             "ups": totals.batches / totals.seconds,
-            **_sizes(totals),
+            **totals.sizes(),
             "num_updates": progress.num_updates,
-            "lr": learning_rate(optimization, progress.num_updates, progress.epoch),
+            "lr": learning_rate(optimization, progress),
             "gnorm": totals.gradient_norm / totals.batches,
         }
         if optimization.clip_norm:
@@ -102,14 +114,16 @@ class Reporter:
         return stats | {"train_wall": totals.seconds, "wall": self.wall_seconds}
 
 
-def _losses(totals: Totals) -> Stats:
-    """For each target token, in base 2."""
-    loss, nll_loss = (nats / totals.tokens / math.log(2) for nats in (totals.loss, totals.nll_loss))
-    return {"loss": loss, "nll_loss": nll_loss, "ppl": 2**nll_loss}
-
-
-def _sizes(totals: Totals) -> Stats:
-    return {"wpb": totals.tokens / totals.batches, "bsz": totals.sentences / totals.batches}
+def log_summary(tag: str, place: Mapping[str, int], stats: Stats, log_format: str) -> None:
+    """The line for an epoch, or for the validation split that `tag` names."""
+    shown = _formatted(stats)
+    if log_format == "json":
+        line = json.dumps({**place, **{f"{tag}_{name}": value for name, value in shown.items()}})
+    else:
+        headings = [f"{name} {number:03d}" for name, number in place.items()]
+        headings += [] if "gnorm" in stats else [f"valid on '{tag}' subset"]
+        line = " | ".join([*headings, *(f"{name} {value}" for name, value in shown.items())])
+    logging.getLogger(tag).info(line)
 
 
 def _formatted(stats: Stats) -> dict[str, str]:

@@ -1,14 +1,16 @@
-"""Loss and BLEU on a validation split. The ranks share the work; the result is the same for any."""
+"""Loss, BLEU and chrF on a split. The ranks share the work; the result is the same for any."""
 
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 
+from mtdist.checkpoint.file import Score
 from mtdist.cluster.group import Group
-from mtdist.config.train import TrainConfig
+from mtdist.config.options import flatten, non_defaults
+from mtdist.config.train import ValidationConfig
+from mtdist.data.batching import BatchLimits, batch_pairs, fitting_pairs
 from mtdist.data.data_bin import ParallelCorpus
 from mtdist.data.indexed import Indices
 from mtdist.decoding.beam_search import beam_search
@@ -16,84 +18,101 @@ from mtdist.decoding.scoring import (
     UNKNOWN_IN_HYPOTHESIS,
     UNKNOWN_IN_REFERENCE,
     BleuScorer,
+    ChrfScorer,
     moses_detokenizer,
     why_not_comparable,
 )
 from mtdist.model.packing import pack_pairs
 from mtdist.model.transformer import Transformer
-from mtdist.training.inputs import TrainingData
-from mtdist.training.progress import Totals
+from mtdist.text.vocabulary import Vocabulary
+from mtdist.training.memory import computing
+from mtdist.training.progress import Stats, Totals
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class ValidationResult:
-    totals: Totals
-    bleu: float | None
+_SCORING_OPTIONS = ("eval_bleu_remove_bpe", "eval_bleu_detok", "eval_tokenized_bleu")
 
 
 class Validator:
     def __init__(
         self,
-        model: Transformer,
-        data: TrainingData,
-        config: TrainConfig,
+        config: ValidationConfig,
+        smoothing: float,
+        target: Vocabulary,
+        limits: BatchLimits,
         group: Group,
         heartbeat: Callable[[], None],
     ) -> None:
-        self._model, self._data, self._group, self._heartbeat = model, data, group, heartbeat
-        self._config, self._smoothing = config.validation, config.optimization.label_smoothing
-        self._scorer, self._detokenize = None, None
+        self._config, self._smoothing, self._target = config, smoothing, target
+        self._limits, self._group, self._heartbeat = limits, group, heartbeat
+        self._bleu, self._detokenize = None, None
         self._caveats: set[str] = set()
-        if self._config.eval_bleu:
-            language = data.vocabularies.target.language
-            self._scorer = BleuScorer(language, tokenized=self._config.eval_tokenized_bleu)
-            if self._config.eval_bleu_detok == "moses":
-                self._detokenize = moses_detokenizer(language)
+        if config.eval_bleu:
+            self._bleu = BleuScorer(target.language, tokenized=config.eval_tokenized_bleu)
+            if config.eval_bleu_detok == "moses":
+                self._detokenize = moses_detokenizer(target.language)
 
-    def validate(self, corpus: ParallelCorpus) -> ValidationResult:
-        started, group = time.perf_counter(), self._group
-        batches = self._data.validation_batches(corpus)
-        self._model.eval()
-        mine = [self._evaluate(corpus, pairs) for pairs in batches[group.rank :: group.world_size]]
-        self._model.train()
+    def validate(self, model: Transformer, corpus: ParallelCorpus) -> Stats:
+        logger.info('begin validation on "%s" subset', corpus.name)
+        started, group, shape = time.perf_counter(), self._group, model.config
+        pairs = fitting_pairs(corpus, shape.max_source_positions, shape.max_target_positions)
+        batches = batch_pairs(corpus, pairs, self._limits)
+        model.eval()
+        mine = [self._evaluate(model, corpus, b) for b in batches[group.rank :: group.world_size]]
+        model.train()
         by_rank = group.all_gather_list(mine)
         # Back in the batches' order, so that the sums round alike for any number of ranks.
         results = [
             by_rank[i % group.world_size][i // group.world_size] for i in range(len(batches))
         ]
         totals = sum((Totals(*sums, batches=1) for sums, _ in results), Totals())  # type: ignore[misc]
-        bleu = self._bleu([pair for _, texts in results for pair in texts])
-        totals.seconds = time.perf_counter() - started
-        return ValidationResult(totals, bleu)
+        scores = self._translation_scores([pair for _, texts in results for pair in texts])
+        speed = {"wps": totals.tokens / (time.perf_counter() - started)}
+        return totals.losses() | scores | speed | totals.sizes()
+
+    def score(self, value: float, corpus: ParallelCorpus, resets: int) -> Score:
+        """A value of --best-checkpoint-metric, with all that decides if others compare with it."""
+        config, settings = self._config, {}
+        if config.judges_translations:
+            settings = {name: flatten(config.search)[name] for name in non_defaults(config.search)}
+            settings |= {name: getattr(config, name) for name in _SCORING_OPTIONS}
+        elif config.best_checkpoint_metric == "loss":
+            settings = {"label_smoothing": self._smoothing}
+        listed = [
+            f"{name} {setting}"
+            for name, setting in (settings | {"resets": resets}).items()
+            if setting
+        ]
+        basis = ", ".join([corpus.fingerprint, *listed])
+        return Score(config.best_checkpoint_metric, value, config.higher_is_better, basis)
 
     @torch.inference_mode()
     def _evaluate(
-        self, corpus: ParallelCorpus, pairs: Indices
+        self, model: Transformer, corpus: ParallelCorpus, pairs: Indices
     ) -> tuple[list[float], list[list[str]]]:
         """A batch's sums, and each of its hypotheses with the reference."""
         sources, targets = corpus.take(pairs)
-        batch = pack_pairs(sources, targets, self._model.device)
-        losses = torch.stack(self._model(batch, self._smoothing)).tolist()
-        texts = []
-        if self._scorer:
-            found = beam_search(self._model, sources, self._config.search)
-            for (best, *_), target in zip(found, targets, strict=True):
-                hypothesis = self._text(best.tokens, UNKNOWN_IN_HYPOTHESIS)
-                texts.append([hypothesis, self._text(target.tolist(), UNKNOWN_IN_REFERENCE)])
+        with computing(corpus, pairs):
+            batch = pack_pairs(sources, targets, model.device)
+            losses = torch.stack(model(batch, self._smoothing)).tolist()
+            found = beam_search(model, sources, self._config.search) if self._bleu else []
+        texts = [
+            [
+                self._text(best.tokens, UNKNOWN_IN_HYPOTHESIS),
+                self._text(target.tolist(), UNKNOWN_IN_REFERENCE),
+            ]
+            for (best, *_), target in zip(found, targets, strict=False)
+        ]
         self._heartbeat()
         return [*losses, len(batch.target), len(pairs)], texts
 
     def _text(self, ids: list[int], unknown: str) -> str:
-        text = self._data.vocabularies.target.as_text(
-            ids, self._config.eval_bleu_remove_bpe, unknown
-        )
+        text = self._target.as_text(ids, self._config.eval_bleu_remove_bpe, unknown)
         return self._detokenize(text) if self._detokenize else text
 
-    def _bleu(self, texts: list[list[str]]) -> float | None:
-        if self._scorer is None:
-            return None
+    def _translation_scores(self, texts: list[list[str]]) -> Stats:
+        if self._bleu is None:
+            return {}
         hypotheses, references = zip(*texts, strict=True)
         if self._config.eval_bleu_print_samples:
             logger.info("example hypothesis: %s", hypotheses[0])
@@ -102,4 +121,5 @@ class Validator:
         if caveat and caveat not in self._caveats:
             self._caveats.add(caveat)
             logger.warning(caveat)
-        return self._scorer.score(hypotheses, references).score
+        scorers = {"bleu": self._bleu, "chrf": ChrfScorer()}
+        return {name: s.score(hypotheses, references).score for name, s in scorers.items()}

@@ -13,10 +13,11 @@ from mtdist.cluster.worker_side import supervised
 from mtdist.config.common import Precision
 from mtdist.config.options import build
 from mtdist.config.train import TrainConfig
-from mtdist.errors import ConfigError, DataError, describe_os_error
-from mtdist.model.device import describe_device, fast_precisions, pick_device
+from mtdist.errors import DataError, describe_os_error
+from mtdist.model.device import describe_device, fast_precisions, is_out_of_memory, pick_device
+from mtdist.training.assembly import assembled_run
 from mtdist.training.inputs import TrainingData
-from mtdist.training.loop import Run
+from mtdist.training.memory import model_does_not_fit
 
 logger = logging.getLogger("mtdist.training")
 
@@ -31,16 +32,15 @@ def main() -> None:
         _share_cores(connection.group)
         precision = _agree_on_precision(config, device, connection.group)
         logger.info("training on %s in %s", describe_device(device), precision)
-        data.log_summary()
         try:
-            Run(config, data, device, precision, connection, supervisor).train()
-        except torch.OutOfMemoryError:
-            raise ConfigError(
-                f"{describe_device(device)} ran out of memory. Halve --max-tokens and double "
-                "--update-freq to keep the batch size."
-            ) from None
-        except OSError as error:
-            raise DataError(f"{describe_os_error(error)}.") from None
+            with assembled_run(data, device, precision, connection, supervisor) as run:
+                run.train()
+        except Exception as error:
+            if is_out_of_memory(error):  # outside any batch, so that no slicing would help
+                raise model_does_not_fit(describe_device(device)) from None
+            if isinstance(error, OSError):
+                raise DataError(f"{describe_os_error(error)}.") from None
+            raise
 
 
 def _share_cores(group: Group) -> None:

@@ -8,8 +8,21 @@ from hypothesis import strategies as st
 
 import mtdist.checkpoint.file
 from mtdist import DataError
-from mtdist.checkpoint.file import read_checkpoint, verify_checkpoint, write_checkpoint
-from mtdist.checkpoint.folder import BEST, LAST, PREVIOUS, SaveFolder
+from mtdist.checkpoint.file import (
+    Checkpoint,
+    Score,
+    TrainingState,
+    read_checkpoint,
+    verify_checkpoint,
+    write_checkpoint,
+)
+from mtdist.checkpoint.folder import SaveFolder
+from mtdist.checkpoint.names import BEST, LAST, PREVIOUS
+from mtdist.config.options import flatten
+from mtdist.text.dictionary import Dictionary
+from mtdist.text.vocabulary import Vocabulary, VocabularyPair
+from mtdist.training.progress import Progress
+from tests.support.models import random_model
 from tests.support.runs import last_checkpoint
 
 
@@ -28,6 +41,49 @@ def test_a_round_trip_keeps_everything(unbroken, tmp_path):
     torch.testing.assert_close(dict(model.named_parameters()), saved.weights, rtol=0, atol=0)
     (tmp_path / "plain").touch()
     assert (tmp_path / "copy").stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+SWITCHES = [name for name, value in flatten(random_model().config).items() if value is False]
+SYMBOLS = st.text(st.characters(codec="utf-8", exclude_categories=["Z", "Cc"]), min_size=1)
+
+
+@settings(max_examples=40)
+@given(
+    switches=st.dictionaries(st.sampled_from(SWITCHES), st.booleans()),
+    layers=st.integers(1, 3),
+    symbols=st.lists(SYMBOLS, min_size=1, max_size=9, unique=True),
+    progress=st.from_type(Progress),
+    score=st.none() | st.builds(Score, value=st.floats(allow_nan=False)),
+    branch=st.integers(0, 9),
+)
+def test_any_checkpoint_comes_back_bit_for_bit(
+    tmp_path_factory, switches, layers, symbols, progress, score, branch
+):
+    dictionary = Dictionary((symbol, 1) for symbol in symbols)
+    model = random_model(len(dictionary), decoder_layers=layers, **switches)
+    # Every bit pattern, infinities and NaNs among them.
+    weights, optimizer = (
+        {
+            prefix + name: torch.randint(-(2**31), 2**31, p.shape, dtype=torch.int32).view(
+                torch.float32
+            )
+            for name, p in model.named_parameters()
+        }
+        for prefix in ("", "exp_avg.")
+    )
+    training = TrainingState("run", {"lr": [0.1]}, progress.as_values(), optimizer, branch, score)
+    vocabularies = VocabularyPair(Vocabulary("a", dictionary), Vocabulary("b", dictionary))
+    path = tmp_path_factory.getbasetemp() / "round-trip"
+    write_checkpoint(Checkpoint(model.config, vocabularies, weights, training), path)
+
+    found = read_checkpoint(path, for_training=True)
+    assert (found.model_config, found.vocabularies) == (model.config, vocabularies)
+    assert (found.training.branch, found.training.score) == (branch, score)
+    assert repr(Progress.from_values(found.training.progress)) == repr(progress)
+    for mine, theirs in ((found.weights, weights), (found.training.optimizer, optimizer)):
+        assert {n: t.numpy().tobytes() for n, t in mine.items()} == {
+            n: t.numpy().tobytes() for n, t in theirs.items()
+        }
 
 
 @settings(max_examples=200)
@@ -55,12 +111,13 @@ def test_a_newer_format_is_refused(unbroken, tmp_path, monkeypatch):
         read_checkpoint(tmp_path / "newer")
 
 
-def test_a_pickle_is_neither_loaded_nor_overwritten(tmp_path):
-    torch.save({"model": {}}, tmp_path / f"{LAST}.pt")
-    with pytest.raises(DataError, match="saved by fairseq or torch"):
-        read_checkpoint(tmp_path / f"{LAST}.pt")
-    with pytest.raises(DataError, match="neither resumes nor overwrites"):
-        SaveFolder(tmp_path).claim("job")
+def test_fairseqs_file_makes_way_for_a_link_and_is_kept(unbroken, tmp_path):
+    for content in (1, 2):
+        (tmp_path / f"{LAST}.pt").unlink(missing_ok=True)
+        torch.save(content, tmp_path / f"{LAST}.pt")
+        SaveFolder(tmp_path).save(last_checkpoint(unbroken), [])
+    assert (tmp_path / f"{LAST}.pt").is_symlink()
+    assert [torch.load(tmp_path / f"{LAST}.fairseq{n}.pt") for n in ("", 1)] == [1, 2]
 
 
 def test_a_save_that_fails_changes_nothing(unbroken, tmp_path, monkeypatch):

@@ -125,6 +125,15 @@ def test_the_rank_that_only_saw_its_peer_vanish_is_not_blamed(echo):
     assert "failed on rank 1: oops" in Ladder(ClusterConfig(), world_size=2).after(ended).reason
 
 
+@pytest.mark.parametrize(("has_worked", "verdict"), [(False, Exit), (True, Restart)])
+def test_gloo_that_cannot_connect_is_tried_again_only_if_it_has_worked(has_worked, verdict):
+    ladder = Ladder(ClusterConfig(distributed_backend="gloo"), world_size=2)
+    if has_worked:
+        ladder.after(outcomes("backend", "lost"))
+    unconnected = dict.fromkeys((0, 1), Ended(cause="backend", detail="No route to host"))
+    assert type(ladder.after(unconnected)) is verdict
+
+
 def test_a_new_checkpoint_earns_new_restarts():
     ladder = Ladder(ClusterConfig(max_restarts=2), world_size=1)
     verdicts = [ladder.after(outcomes("killed", saved=s)) for s in (0, 0, 1, 0, 0)]

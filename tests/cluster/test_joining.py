@@ -97,7 +97,10 @@ def mock_node0(runs, offer, content=b"", knows_token=True):
                     case messages.Endpoint():  # its own listener will do for the path check
                         replies = [message, messages.PathResult(fault=None)]
                     case messages.JoinRequest():
-                        connection.sendall(json.dumps({"kind": "offer", **offer}).encode() + b"\n")
+                        connection.sendall(messages.encode(messages.Offer(options={}, folders=1)))
+                        connection.sendall(
+                            json.dumps({"kind": "listing", **offer}).encode() + b"\n"
+                        )
                         replies = []
                     case messages.Fetch():
                         replies = [messages.Chunk(data=content)]
@@ -118,7 +121,6 @@ def mock_node0(runs, offer, content=b"", knows_token=True):
 def offered(name, content=b"data", size=None):
     digest = hashlib.sha256(content).hexdigest()
     return {
-        "options": {},
         "files": [{"name": name, "size": size or len(content), "sha256": digest}],
     }
 

@@ -178,3 +178,22 @@ def test_the_run_outlasts_a_cut_cable(hosts, start_node, unbroken, tmp_path):
     hosts.run(MIDDLE, "ip link set to-cable10 master switch")
     finish(nodes)
     assert_same_state(tmp_path / "node1", unbroken)
+
+
+def test_only_node0s_side_of_a_cut_cable_goes_on(hosts, start_node, unbroken, tmp_path):
+    faults = (
+        inject(step="await regroup", at_updates=[18]),
+        inject(step="hang", at_updates=[12], once=True),
+    )
+    nodes = [
+        start_node(r, "--peer-timeout", 5, "--min-world-size", 1, env=faults[r]) for r in (0, 1)
+    ]
+    nodes[1].wait_for("hanging")
+    hosts.run(MIDDLE, "ip link set to-cable10 nomaster")
+    nodes[0].wait_for("awaiting a regroup")
+    nodes[1].wait_for("Waiting for it to come back")
+    hosts.run(MIDDLE, "ip link set to-cable10 master switch")
+    finish(nodes)
+    assert [start["world_size"] for start in records(tmp_path / "node0", "start")] == [2, 1, 2]
+    assert [start["num_updates"] for start in records(tmp_path / "node1", "start")] == [0, 19]
+    assert_same_state(tmp_path / "node1", unbroken)

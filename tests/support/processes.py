@@ -14,6 +14,10 @@ import psutil
 ROOT = Path(__file__).parents[2]
 DEADLINE_SECONDS = 180
 MTDIST = (sys.executable, "-m", "mtdist")
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",  # results are equal bit for bit only between equal numbers of threads
+    "PYTHONDONTWRITEBYTECODE": "",  # or hundreds of processes would each compile mtdist
+}
 
 
 def free_port():
@@ -21,8 +25,8 @@ def free_port():
         return server.getsockname()[1]
 
 
-def wait_until(condition, describe):
-    deadline = time.monotonic() + DEADLINE_SECONDS
+def wait_until(condition, describe, seconds=DEADLINE_SECONDS):
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out: {describe()[-8000:]}"
         time.sleep(0.02)
@@ -42,8 +46,7 @@ class Process:
             self.popen = subprocess.Popen(
                 list(map(str, command)),
                 cwd=folder,
-                # Results are equal bit for bit only between equal numbers of threads.
-                env=os.environ | {"OMP_NUM_THREADS": "1"} | env,
+                env=os.environ | _ENVIRONMENT | env,
                 stdin=subprocess.PIPE,
                 stdout=out,
                 stderr=err,
@@ -77,8 +80,8 @@ class Process:
 
         return wait_until(found, lambda: f"{pattern!r} in:\n{self.output}")
 
-    def finish(self, exit_code=0):
-        wait_until(lambda: self.popen.poll() is not None, lambda: self.output)
+    def finish(self, exit_code=0, seconds=DEADLINE_SECONDS):
+        wait_until(lambda: self.popen.poll() is not None, lambda: self.output, seconds)
         assert self.popen.returncode == exit_code, self.output
         assert exit_code == 1 or "Traceback" not in self.output, self.output
         return self

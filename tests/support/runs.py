@@ -6,10 +6,13 @@ import os
 import torch
 
 from mtdist.checkpoint.file import read_checkpoint
+from mtdist.config.common import DataBinConfig
+from mtdist.data.data_bin import DataBin
 from tests.support.processes import ROOT, free_port
 
 RECIPE = ROOT / "tests" / "support" / "recipe.yaml"
 TOTAL_UPDATES = 24
+NO_DROPOUT = ("--dropout", 0, "--attention-dropout", 0, "--activation-dropout", 0)
 
 
 def inject(**fault):
@@ -26,6 +29,9 @@ class Runs:
     def alone(self, *flags, save_dir="run", env=None):
         command = ("train", self.data, "--config", RECIPE, "--save-dir", save_dir, *flags)
         return self.processes.mtdist(*command, env=env)
+
+    def target_tokens(self, split):
+        return DataBin(DataBinConfig(data=self.data)).split(split).target.lengths.sum()
 
     def rendezvous(self, rank, world_size=2):
         return (
@@ -45,20 +51,43 @@ def finish(nodes, exit_code=0):
     return [node.finish(exit_code) for node in nodes]
 
 
-def last_checkpoint(folder):
-    return read_checkpoint(folder / "checkpoint_last.safetensors", for_training=True)
+def last_checkpoint(folder, stem="checkpoint_last"):
+    return read_checkpoint(folder / f"{stem}.safetensors", for_training=True)
 
 
 def records(folder, event):
-    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    *lines, _unfinished = (folder / "metrics.jsonl").read_text().split("\n")
     return [record for record in map(json.loads, lines) if record["event"] == event]
 
 
-def assert_same_state(folder, expected_folder):
+def assert_same_state(folder, expected_folder, stem="checkpoint_last"):
     """The weights and the optimizer's state, bit for bit."""
-    found, expected = last_checkpoint(folder), last_checkpoint(expected_folder)
+    found, expected = last_checkpoint(folder, stem), last_checkpoint(expected_folder, stem)
     assert found.training.progress["num_updates"] == expected.training.progress["num_updates"]
     torch.testing.assert_close(found.weights, expected.weights, rtol=0, atol=0)
     torch.testing.assert_close(
         found.training.optimizer, expected.training.optimizer, rtol=0, atol=0
     )
+
+
+def assert_close_state(folder, expected_folder):
+    """The same up to rounding, which Adam magnifies in weights whose gradient is all but zero."""
+    found, expected = last_checkpoint(folder), last_checkpoint(expected_folder)
+    assert found.training.progress["num_updates"] == expected.training.progress["num_updates"]
+    for mine, theirs in (
+        (found.weights, expected.weights),
+        (found.training.optimizer, expected.training.optimizer),
+    ):
+        error = torch.cat([(mine[name] - theirs[name]).flatten() for name in theirs]).norm()
+        assert error < 2e-4 * torch.cat([t.flatten() for t in theirs.values()]).norm(), folder
+
+
+def assert_same_losses(folder, expected_folder, tolerance=1e-4):
+    """At every update and validation. After a restart, the later record counts."""
+    for event, names in (("train_inner", ("gnorm", "wpb", "bsz")), ("valid", ("bleu", "chrf"))):
+        found, expected = (
+            {r["num_updates"]: [r[name] for name in ("loss", *names)] for r in records(f, event)}
+            for f in (folder, expected_folder)
+        )
+        assert expected
+        torch.testing.assert_close(found, expected, rtol=tolerance, atol=0)

@@ -6,7 +6,8 @@ import torch
 
 from mtdist import ConfigError
 from mtdist.cluster.group import Group
-from mtdist.config.train import OptimizationConfig
+from mtdist.config.optimization import OptimizationConfig
+from mtdist.config.options import build
 from mtdist.model.packing import pack_pairs
 from mtdist.training.gradients import ReplicatedGradients
 from mtdist.training.link_cost import LinkCost
@@ -14,31 +15,20 @@ from mtdist.training.optimizer import Adam
 from mtdist.training.overflow import OverflowPolicy
 from mtdist.training.parameters import FlatParameters
 from mtdist.training.progress import Progress
-from mtdist.training.schedule import learning_rate
 from tests.support.models import CPU, random_model, random_sentences
 
 
-def test_inverse_sqrt():
-    config = OptimizationConfig(
-        lr=0.01, lr_scheduler="inverse_sqrt", warmup_updates=100, warmup_init_lr=0.002
-    )
-    rates = [learning_rate(config, done, epoch=1) for done in (0, 50, 100, 400)]
-    assert rates == pytest.approx([0.002, 0.006, 0.01, 0.005])
-
-
-def test_a_fixed_rate_warms_up_and_follows_its_list():
-    config = OptimizationConfig(lr="0.4,0.2", warmup_updates=4)
-    rates = [learning_rate(config, *at) for at in ((0, 1), (3, 1), (9, 2), (9, 7))]
-    assert rates == pytest.approx([0.1, 0.4, 0.2, 0.2])
+def optimization(**options):
+    return build(OptimizationConfig, options)
 
 
 def test_adam_adds_epsilon_before_the_bias_correction():
     parameters = FlatParameters(torch.nn.Linear(4, 4), CPU, torch.float32)
-    config = OptimizationConfig(adam_betas=(0.9, 0.98), adam_eps=0.1, weight_decay=0.3)
+    config = optimization(adam_betas=(0.9, 0.98), adam_eps=0.1, weight_decay=0.3)
     optimizer, weights, mean, square = Adam(parameters, config), parameters.master.clone(), 0, 0
     for step in (1, 2, 3):
         gradient = torch.randn_like(weights)
-        optimizer.step(gradient.clone(), 0.05, steps_taken=step - 1)
+        optimizer.step([2 * gradient], 0.5, 0.05, steps_taken=step - 1)
         mean, square = 0.9 * mean + 0.1 * gradient, 0.98 * square + 0.02 * gradient**2
         size = 0.05 * math.sqrt(1 - 0.98**step) / (1 - 0.9**step)
         weights = weights * (1 - 0.05 * 0.3) - size * mean / (square.sqrt() + 0.1)
@@ -48,9 +38,9 @@ def test_adam_adds_epsilon_before_the_bias_correction():
 def test_steps_too_small_for_bf16_add_up_in_the_master_weights():
     model = torch.nn.LayerNorm(4)
     parameters = FlatParameters(model, CPU, torch.bfloat16)
-    optimizer = Adam(parameters, OptimizationConfig())
+    optimizer = Adam(parameters, optimization())
     for step in range(100):
-        optimizer.step(torch.ones_like(parameters.master), 1e-3, step)
+        optimizer.step([torch.ones_like(parameters.master)], 1, 1e-3, step)
     assert model.weight.dtype == torch.bfloat16
     assert model.weight.tolist() == pytest.approx([0.9] * 4, abs=0.004)
 
@@ -110,7 +100,7 @@ def test_the_cost_of_the_link(caplog, link_seconds, loses):
 
 def test_the_loss_scale_halves_on_overflow_and_doubles_after_a_calm_window():
     progress = Progress(plan=None)
-    config = OptimizationConfig(fp16_init_scale=8, fp16_scale_window=2, min_loss_scale=2)
+    config = optimization(fp16_init_scale=8, fp16_scale_window=2, min_loss_scale=2)
     policy, scales = OverflowPolicy(config, "fp16", 1, progress), []
     for overflows in (False, True, False, False, True):
         policy.note_overflow() if overflows else policy.note_update()

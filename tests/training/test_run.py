@@ -57,16 +57,10 @@ def test_an_epoch_is_finished_by_the_plan_that_it_began_with(runs):
     assert sizes == [20] * 15 + [100] * 3
 
 
-def test_batches_above_a_lowered_limit_are_never_computed(runs):
-    runs.alone("--max-update", 2).finish()
-    assert "a new epoch begins" in runs.alone("--batch-size", 10, "--max-update", 4).finish().stdout
-    assert [r["bsz"] for r in records(runs.folder / "run", "train_inner")] == [20, 20, 10, 10]
-
-
 def test_a_new_run_never_overwrites_a_lone_best_checkpoint(runs, unbroken):
     (runs.folder / "run").mkdir()
     best = shutil.copy(unbroken / "checkpoint_best.safetensors", runs.folder / "run")
-    assert "A new run would overwrite" in runs.alone().finish(3).stderr
+    assert "This run would overwrite" in runs.alone().finish(3).stderr
     assert filecmp.cmp(best, unbroken / "checkpoint_best.safetensors", shallow=False)
 
 
@@ -114,14 +108,6 @@ def test_a_resume_with_another_shape_is_refused(runs, unbroken):
     result = runs.alone("--decoder-layers", 3, "--max-update", 99).finish(2)
     assert "--decoder-layers was 2 and is 3" in result.stderr
     assert_same_state(runs.folder / "run", unbroken)
-
-
-def test_a_damaged_checkpoint_gives_way_to_the_previous_one(runs, unbroken):
-    folder = shutil.copytree(unbroken, runs.folder / "run", symlinks=True)
-    (folder / "checkpoint_last.safetensors").write_bytes(b"cut short")
-    assert "is damaged" in runs.alone("--update-freq", 2).finish().stdout
-    assert records(folder, "start")[-1]["num_updates"] == 16
-    assert_same_state(folder, unbroken)
 
 
 def test_damage_everywhere_is_never_a_fresh_start(runs):
@@ -177,8 +163,3 @@ def test_sentence_avg_divides_by_sentences(runs, unbroken):
     runs.alone("--update-freq", 2, "--sentence-avg", "--max-update", 1).finish()
     found, by_token = (records(f, "train_inner")[0] for f in (runs.folder / "run", unbroken))
     assert found["gnorm"] * found["bsz"] == pytest.approx(by_token["gnorm"] * by_token["wpb"])
-
-
-def test_running_out_of_memory_names_the_remedy(runs):
-    result = runs.alone(env=inject(step="out of memory", at_updates=[0])).finish(2)
-    assert "Halve --max-tokens" in result.stderr

@@ -30,8 +30,11 @@ WATCHDOG_ABORT = (
 )
 
 
-def install(failure=None, at="init", call=1, works_over_sockets=False):
-    """From the `call`-th use of `at` (init, allreduce or allgather), fail as `failure` names."""
+def install(failure=None, at="init", call=1, works_over_sockets=False, requested=None):
+    """From the `call`-th use of `at` (init, or a collective's name), fail as `failure` names.
+
+    `requested` is asked at each all-reduce whether one of the failures is wanted now.
+    """
     calls = 0
 
     def meet(operation, tensors=()):
@@ -40,6 +43,8 @@ def install(failure=None, at="init", call=1, works_over_sockets=False):
         is_spared = works_over_sockets and os.environ.get("NCCL_NET") == "Socket"
         if failure and operation == at and calls >= call and not is_spared:
             _FAILURES[failure](tensors)
+        if requested and operation == "allreduce" and (wanted := requested(_FAILURES)):
+            _FAILURES[wanted](tensors)
 
     class FakeNccl(dist.ProcessGroup):
         def __init__(self, store, rank, size, timeout):
@@ -59,6 +64,23 @@ def install(failure=None, at="init", call=1, works_over_sockets=False):
         def allgather(self, outputs, inputs, options):
             meet("allgather")
             return self._gloo.allgather(outputs, inputs, options)
+
+        # FSDP's two, under their names before and since torch 2.13. There is no coalesced
+        # all-gather here, just as gloo has none for CUDA tensors.
+        def all_gather_single(self, output, share, options):
+            return self._gloo._allgather_base(output, share, options)
+
+        def reduce_scatter_single(self, share, whole, options):
+            meet("reducescatter")
+            return self._gloo._reduce_scatter_base(share, whole, options)
+
+        _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
+
+        def getGroupName(self):  # noqa: N802
+            return self._name
+
+        def setGroupName(self, name):  # noqa: N802
+            self._name = name
 
         def broadcast(self, tensors, options):
             return self._gloo.broadcast(tensors, options)

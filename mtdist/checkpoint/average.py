@@ -1,0 +1,88 @@
+"""`mtdist average`: one checkpoint whose weights are the mean of several."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from mtdist.checkpoint.file import Checkpoint, read_summary, write_checkpoint
+from mtdist.checkpoint.loading import is_fairseq_file, load_checkpoint
+from mtdist.checkpoint.names import AFTER_EPOCH, AFTER_UPDATE, AMONG_BEST, LAST, PREVIOUS
+from mtdist.config.checkpoints import AverageConfig
+from mtdist.config.common import DataBinConfig
+from mtdist.data.data_bin import DataBin
+from mtdist.errors import ConfigError, DataError
+from mtdist.files import atomic_file
+
+logger = logging.getLogger(__name__)
+
+
+def average(config: AverageConfig) -> None:
+    paths, output = _chosen(config), config.output
+    if output.resolve() in map(Path.resolve, paths) or output.stem in (LAST, PREVIOUS):
+        raise ConfigError(f"--output {output} is an input, or what a run resumes from.")
+    logger.info("averaging %s", ", ".join(map(str, paths)))
+    averaged = _mean(paths, config)
+    with atomic_file(output) as partial:
+        write_checkpoint(averaged, partial)
+    logger.info("Finished writing averaged checkpoint to %s", output)
+
+
+def _mean(paths: Sequence[Path], config: AverageConfig) -> Checkpoint:
+    source, target = config.source_lang, config.target_lang
+    data = config.data and DataBinConfig(data=config.data, source_lang=source, target_lang=target)
+    vocabularies = DataBin(data).vocabularies if data else None
+    first = load_checkpoint(paths[0], vocabularies, languages=(source, target))
+    sums = {name: weight.double() for name, weight in first.weights.items()}
+    first = replace(first, weights={})
+    for path in paths[1:]:
+        other = load_checkpoint(path, first.vocabularies)
+        if differences := first.model_config.shape_differences(other.model_config):
+            raise DataError(f"{paths[0]} and {path} hold unlike models: {'; '.join(differences)}.")
+        for name, total in sums.items():
+            total += other.weights[name]
+    weights = {name: (total / len(paths)).to(torch.float32) for name, total in sums.items()}
+    return replace(first, weights=weights)
+
+
+def _chosen(config: AverageConfig) -> Sequence[Path]:
+    counts = {
+        AFTER_EPOCH: config.num_epoch_checkpoints,
+        AFTER_UPDATE: config.num_update_checkpoints,
+        AMONG_BEST: config.num_best_checkpoints,
+    }
+    for pattern, count in counts.items():
+        if count:
+            found = _ranked(config.inputs[0], pattern, config.checkpoint_upper_bound)
+            if len(found) < count:
+                names = ", ".join(path.name for path in found) or "none"
+                raise DataError(
+                    f"{config.inputs[0]} has {len(found)} such checkpoints, not {count}: {names}."
+                )
+            return found[:count]
+    if folders := [path for path in config.inputs if path.is_dir()]:
+        raise ConfigError(f"{folders[0]} is a folder. Add --num-epoch-checkpoints N, or the like.")
+    return config.inputs
+
+
+def _ranked(folder: Path, pattern: re.Pattern[str], upper_bound: int | None) -> list[Path]:
+    """The folder's checkpoints of one kind, the latest or the best first."""
+    if not folder.is_dir():
+        raise DataError(f"There is no folder {folder}.")
+    files = {p.stem: p for suffix in ("pt", "safetensors") for p in folder.glob(f"*.{suffix}")}
+    matches = {path: pattern.fullmatch(stem) for stem, path in files.items() if path.exists()}
+    numbers = {path: float(match[1]) for path, match in matches.items() if match}
+    numbers = {path: n for path, n in numbers.items() if not upper_bound or n <= upper_bound}
+    ours = {path: read_summary(path) for path in numbers if not is_fairseq_file(path)}
+    latest = max(ours.values(), key=lambda summary: summary.age, default=None)
+    if pattern is not AMONG_BEST:
+        stale = {path for path, s in ours.items() if latest and s.branch != latest.branch}
+        return sorted(numbers.keys() - stale, key=lambda path: -numbers[path])
+    if latest and (like := latest.score):
+        scores = {p: s.score for p, s in ours.items() if s.score and s.score.is_comparable(like)}
+        return sorted(scores, key=lambda path: -scores[path].merit)
+    # fairseq's files do not say which way is better.
+    return sorted(numbers, key=lambda path: numbers[path] * (-1 if "bleu" in path.name else 1))

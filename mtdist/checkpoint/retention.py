@@ -1,0 +1,75 @@
+"""Which checkpoints a folder takes, and which it lets go.
+
+Everything is decided from the files' own headers, so a restart has nothing to remember, and a run
+that goes back a few updates cannot displace a better checkpoint from further on.
+"""
+
+import re
+from collections.abc import Mapping
+
+from mtdist.checkpoint.file import Score, Summary
+from mtdist.checkpoint.names import AFTER_EPOCH, AFTER_UPDATE, AMONG_BEST, BEST, among_best
+from mtdist.config.checkpoints import CheckpointConfig
+
+Held = Mapping[str, Summary]
+"""A folder's checkpoints, by stem."""
+
+
+def earned_stems(held: Held, score: Score, update: int, is_best: bool, keep_best: int) -> list[str]:
+    """The names that the score of the weights after `update` earns them."""
+    stems = []
+    if is_best and _merits(held, score).get(BEST, score.merit) <= score.merit:
+        stems.append(BEST)
+    rivals = _kept_best(held, score)
+    # After a restart, these weights may be here already.
+    same = [
+        stem for stem in rivals if (held[stem].num_updates, held[stem].score) == (update, score)
+    ]
+    if not same and sum(merit >= score.merit for merit in rivals.values()) < keep_best:
+        stem = among_best(score.metric, score.value)
+        while stem in held:
+            stem += "0"
+        stems.append(stem)
+    return stems
+
+
+def surplus_stems(held: Held, newest: Summary, config: CheckpointConfig) -> list[str]:
+    """What the retention flags no longer allow, now that `newest` is saved."""
+    updates, multiple = _numbers(held, newest, AFTER_UPDATE), config.keep_interval_updates_pattern
+    rankings: list[tuple[Mapping[str, float], int]] = [
+        (_numbers(held, newest, AFTER_EPOCH), config.keep_last_epochs),
+        (
+            {
+                stem: update
+                for stem, update in updates.items()
+                if multiple <= 0 or update % multiple
+            },
+            config.keep_interval_updates,
+        ),
+        (_kept_best(held, newest.score) if newest.score else {}, config.keep_best_checkpoints),
+    ]
+    return [
+        stem
+        for ranking, allowed in rankings
+        if allowed > 0
+        for stem in sorted(ranking, key=lambda stem: -ranking[stem])[allowed:]
+    ]
+
+
+def _numbers(held: Held, newest: Summary, pattern: re.Pattern[str]) -> dict[str, int]:
+    """Those from before a reset, or from beyond where the run now stands, are left alone."""
+    matches = (
+        pattern.fullmatch(stem)
+        for stem, summary in held.items()
+        if summary.branch == newest.branch and summary.num_updates <= newest.num_updates
+    )
+    return {match[0]: int(match[1]) for match in matches if match}
+
+
+def _kept_best(held: Held, like: Score) -> dict[str, float]:
+    return {stem: m for stem, m in _merits(held, like).items() if AMONG_BEST.fullmatch(stem)}
+
+
+def _merits(held: Held, like: Score) -> dict[str, float]:
+    scores = {stem: summary.score for stem, summary in held.items()}
+    return {stem: s.merit for stem, s in scores.items() if s and s.is_comparable(like)}

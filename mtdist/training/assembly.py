@@ -1,0 +1,139 @@
+"""Puts a generation's run together, from where it starts to its last word in the records."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import torch
+
+from mtdist.cluster.backend import Connection
+from mtdist.cluster.worker_side import NextGeneration, SupervisorLink
+from mtdist.config.common import Precision
+from mtdist.config.yaml_files import config_as_yaml
+from mtdist.data.batching import BatchLimits
+from mtdist.errors import DataError, MtdistError
+from mtdist.files import atomic_file
+from mtdist.model.device import DTYPES
+from mtdist.training.dashboards import Dashboards
+from mtdist.training.dealing import Dealer
+from mtdist.training.folders import claim_folder
+from mtdist.training.inputs import TrainingData
+from mtdist.training.loop import Run
+from mtdist.training.overflow import OverflowPolicy
+from mtdist.training.progress import Progress
+from mtdist.training.reporting import Reporter
+from mtdist.training.saver import Occasion, Saver
+from mtdist.training.starting import find_start
+from mtdist.training.state import RunState
+from mtdist.training.step import TrainingStep
+from mtdist.training.validation import Validator
+
+logger = logging.getLogger(__name__)
+
+_BYTES_SAVED_PER_WEIGHT = 12  # the weight and two averages, in fp32
+
+
+@contextmanager
+def assembled_run(
+    data: TrainingData,
+    device: torch.device,
+    precision: Precision,
+    connection: Connection,
+    supervisor: SupervisorLink,
+) -> Iterator[Run]:
+    group, saving = connection.group, data.config.checkpoints
+    folder = claim_folder(saving.save_dir, group)
+    start = find_start(data.config, data, folder, group, supervisor.heartbeat)
+    config = data.config = replace(data.config, model=start.model)
+    data.log_vocabularies_and_validation()
+    state, is_restored = (
+        RunState(config, start, device, DTYPES[precision], group),
+        start.is_restored,
+    )
+    del start  # and its copy of every tensor
+    progress, budget = state.progress, connection.memory_budget
+    _settle_plan(progress, data)
+    logger.info(f"num. model params: {state.parameters.size:,}")
+
+    dealer = Dealer(group, data.limits.within(budget), in_lockstep=state.parameters.is_sharded)
+    validator = Validator(
+        config.validation,
+        config.optimization.label_smoothing,
+        state.vocabularies.target,
+        _validation_limits(data).within(budget),
+        group,
+        supervisor.heartbeat,
+    )
+    _settle_best(progress, data, validator)
+    saver = Saver(folder, saving, supervisor)
+    dashboards = Dashboards(config, state.run_id, is_enabled=group.rank == 0)
+    records = folder.path / "metrics.jsonl" if folder.is_writer else None
+    reporter = Reporter(config, progress, records, dashboards)
+    run = Run(
+        config,
+        data,
+        connection,
+        state,
+        TrainingStep(state, dealer, config.optimization, group, supervisor),
+        OverflowPolicy(
+            config.optimization, precision, config.micro_batches_per_update(1), progress
+        ),
+        validator,
+        saver,
+        reporter,
+    )
+    if folder.is_writer:
+        if not saving.no_save:
+            folder.require_room(2 * _BYTES_SAVED_PER_WEIGHT * state.parameters.size)
+        with atomic_file(folder.path / "config.yaml") as partial:
+            partial.write_text(config_as_yaml(config), encoding="utf-8")
+    facts = {"run_id": state.run_id, "num_updates": progress.num_updates, "precision": precision}
+    reporter.record("start", facts | connection.facts)
+    if is_restored and not saving.no_save:  # from now on, the run needs that file no more
+        saver.save(state, Occasion(progress.epoch))
+
+    # After a failed collective or a bug, nothing may delay the report to the supervisor.
+    try:
+        yield run
+    except (MtdistError, NextGeneration):
+        with suppress(DataError):
+            saver.finish()
+        dashboards.close()
+        raise
+    dashboards.close()
+
+
+def _settle_plan(progress: Progress, data: TrainingData) -> None:
+    """An epoch under way is finished by the plan that it began with, if that can be done."""
+    old, new, model = progress.plan, data.plan(progress.epoch), data.config.model
+    is_too_long = (
+        old.max_source_length > model.max_source_positions
+        or old.max_target_length > model.max_target_positions
+    )
+    if not progress.next_micro_batch:
+        progress.plan = new
+    elif old.corpus_fingerprint != new.corpus_fingerprint or is_too_long:
+        logger.warning("the training data has changed, so a new epoch begins")
+        progress.begin_next_epoch(data.plan(progress.epoch + 1))
+    elif old != new:
+        logger.warning("this epoch goes on with the batches that it began with")
+
+
+def _settle_best(progress: Progress, data: TrainingData, validator: Validator) -> None:
+    if not (progress.best and data.valid):
+        return
+    old = progress.best.score
+    new = validator.score(0, data.valid[0], progress.score_resets)
+    if not old.is_comparable(new):
+        logger.warning(
+            f"the best score and the patience start again: {old.metric} on {old.basis} cannot be "
+            f"compared with {new.metric} on {new.basis}"
+        )
+        progress.best = None
+
+
+def _validation_limits(data: TrainingData) -> BatchLimits:
+    own, limits = data.config.validation, data.limits
+    max_tokens = own.max_tokens_valid or limits.max_tokens
+    return BatchLimits(max_tokens, own.batch_size_valid or limits.max_sentences, limits.multiple)

@@ -1,0 +1,45 @@
+"""An update's micro-batches, dealt to the ranks and cut into what their memory allows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from mtdist.cluster.group import Group
+from mtdist.data.batching import BatchLimits, batch_pairs
+from mtdist.data.data_bin import ParallelCorpus
+from mtdist.data.indexed import Indices
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward and backward pass: a micro-batch, or a slice of one."""
+
+    pairs: Indices
+    place: tuple[int, int]
+    """Which micro-batch of the update, and which slice. It seeds dropout."""
+    weight: int = 1
+    """0 for a pass that only keeps other ranks company."""
+
+
+@dataclass(frozen=True)
+class Dealer:
+    group: Group
+    limits: BatchLimits
+    """A micro-batch exceeds them only after a resume with lower ones, or when memory ran out."""
+    in_lockstep: bool
+    """Sharded ranks exchange weights in every pass, so each must run equally many."""
+
+    def deal(self, corpus: ParallelCorpus, micro_batches: Sequence[Indices]) -> list[Pass]:
+        """This rank's passes."""
+        ranks, rank = self.group.world_size, self.group.rank
+        passes = [
+            Pass(pairs, (index, number))
+            for index, micro_batch in enumerate(micro_batches)
+            for number, pairs in enumerate(self.slices(corpus, micro_batch))
+        ]
+        mine = passes[rank::ranks]
+        if self.in_lockstep and len(mine) < len(passes[::ranks]):
+            mine.append(replace(passes[0], pairs=passes[0].pairs[:2], weight=0))
+        return mine
+
+    def slices(self, corpus: ParallelCorpus, micro_batch: Indices) -> list[Indices]:
+        return batch_pairs(corpus, micro_batch, replace(self.limits, multiple=1))

@@ -1,0 +1,43 @@
+"""Running out of memory: the next generation computes the same batches in smaller slices."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mtdist.cluster.messages import Ended
+from mtdist.cluster.worker_side import NextGeneration
+from mtdist.data.batching import padded_size
+from mtdist.data.data_bin import ParallelCorpus
+from mtdist.data.indexed import Indices
+from mtdist.errors import ConfigError
+from mtdist.model.device import is_out_of_memory
+
+_REMEDIES = (
+    "--checkpoint-activations, --cpu-offload, --ddp-backend fully_sharded with more ranks, and "
+    "16-bit --precision each save memory; so does stopping other programs on the device."
+)
+
+
+@contextmanager
+def computing(corpus: ParallelCorpus, pairs: Indices) -> Iterator[None]:
+    """Around the work on one batch. A failed pass leaves half-done collectives, so none goes on."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        tokens = padded_size(corpus, pairs)
+        if len(pairs) == 1:
+            raise ConfigError(
+                f"Out of memory on a single pair of {tokens} tokens.\nLower "
+                f"--max-source-positions and --max-target-positions. {_REMEDIES}"
+            ) from None
+        budget = -(-len(pairs) // 2) * (tokens // len(pairs))
+        detail = (
+            f"out of memory on a batch of {tokens} tokens. Restarting from the newest checkpoint, "
+            f"with the same batches in slices of at most {budget} tokens."
+        )
+        raise NextGeneration(Ended(cause="memory", detail=detail, memory_budget=budget)) from None
+
+
+def model_does_not_fit(device: str) -> ConfigError:
+    return ConfigError(f"{device} has too little memory for this model.\n{_REMEDIES}")

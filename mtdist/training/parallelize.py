@@ -1,0 +1,77 @@
+"""The one place where a model is compiled, checkpointed, sharded and offloaded."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from mtdist.cluster.group import Group
+from mtdist.config.train import ParallelConfig
+from mtdist.model.transformer import Transformer
+from mtdist.training.gradients import Gradients, ReplicatedGradients
+from mtdist.training.parameters import FlatParameters, Parameters
+
+logger = logging.getLogger(__name__)
+
+
+def parallelize(
+    model: Transformer,
+    config: ParallelConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    group: Group,
+) -> tuple[Parameters, Gradients]:
+    """From the inside out: compile a layer's arithmetic, checkpoint that, and shard around both.
+
+    The compiler must never see FSDP's hooks, and a recomputation must not gather weights again.
+    No module is wrapped in another, so the weights keep their names.
+    """
+    compiles = config.compile and _all_can_compile(device, group)
+    for layer in model.layers():
+        forward = _compiled(layer.forward) if compiles else layer.forward
+        if config.checkpoint_activations:
+            forward = partial(checkpoint, forward, use_reentrant=False)
+        if compiles or config.checkpoint_activations:
+            layer.forward = partial(_in_training, layer, forward, layer.forward)
+
+    if config.ddp_backend == "fully_sharded" and group.world_size > 1:
+        from mtdist.training.sharding import ShardedGradients, ShardedParameters  # a slow import
+
+        sharded = ShardedParameters(model, device, dtype, group, offload=config.cpu_offload)
+        return sharded, ShardedGradients(sharded, group)
+    if config.ddp_backend == "fully_sharded":
+        logger.info("there is one rank, so it holds the whole model")
+    flat = FlatParameters(model, device, dtype, offload=config.cpu_offload)
+    return flat, ReplicatedGradients(flat, group)
+
+
+def _in_training(
+    layer: nn.Module, forward: Callable[..., Tensor], plain: Callable[..., Tensor], *inputs: object
+) -> Tensor:
+    """Validation would only compile the layer once more, for no gain."""
+    return (forward if layer.training else plain)(*inputs)
+
+
+def _compiled(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    from torch.fx.experimental import _config as shapes
+
+    # Or sizes that happen to be equal in the first batch are compiled as always equal.
+    shapes.use_duck_shape = False
+    return torch.compile(forward, dynamic=True)
+
+
+def _all_can_compile(device: torch.device, group: Group) -> bool:
+    """All or none: compiled dropout draws other masks, and an update must not depend on who."""
+    obstacle = None
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device))
+    except Exception as error:  # from any of a dozen layers between torch and a C++ compiler
+        obstacle = str(error).strip().partition("\n")[0]
+    for rank, found in enumerate(group.all_gather_list(obstacle)):
+        if found is not None:
+            logger.warning("going on without --compile, which fails on rank %d: %s", rank, found)
+            return False
+    return True

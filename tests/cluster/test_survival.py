@@ -1,0 +1,179 @@
+"""Nodes that die, freeze, leave and come back. The run ends as an unbroken one does."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.hosts import require_namespaces
+from tests.support.processes import DEADLINE_SECONDS, MTDIST, is_running, wait_until
+from tests.support.runs import (
+    RECIPE,
+    assert_close_state,
+    assert_same_state,
+    finish,
+    inject,
+    last_checkpoint,
+    records,
+)
+
+ELASTIC = ("--min-world-size", 1)
+
+
+def starts(runs, node="node0"):
+    return [(r["world_size"], r["num_updates"]) for r in records(runs.folder / node, "start")]
+
+
+def let_go(runs):
+    (runs.folder / "go-on").touch()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_frozen_node_is_named_and_waited_for(runs, unbroken, victim):
+    nodes = runs.pair("--peer-timeout", 5, env=(inject(step="hold", at_updates=[12]), None))
+    nodes[0].wait_for("holding")
+    frozen = [psutil.Process(nodes[victim].popen.pid), *nodes[victim].children()]
+    for process in frozen:
+        process.suspend()
+    let_go(runs)
+    nodes[1 - victim].wait_for(rf"(?s)lost .*\(silent for 5 s\).*waiting for rank {victim}")
+    for process in frozen:
+        process.resume()
+    finish(nodes)
+    assert_same_state(runs.folder / f"node{victim}", unbroken)
+
+
+def test_node0_goes_on_alone_and_takes_its_peer_back(runs, unbroken):
+    nodes = runs.pair(
+        *ELASTIC,
+        env=(
+            inject(step="await regroup", at_updates=[18], once=True),
+            inject(step="hang", at_updates=[12]),
+        ),
+    )
+    nodes[1].wait_for("hanging")
+    nodes[1].kill()
+    nodes[0].wait_for("(?s)going on without rank 1.*awaiting a regroup")
+
+    broken = {"PYTHONPATH": str(runs.folder / "broken")}
+    (runs.folder / "broken").mkdir()
+    (runs.folder / "broken" / "torch.py").write_text("raise SystemExit('no torch today')")
+    assert "no torch today" in runs.node(1, *ELASTIC, env=broken).finish(1).stderr
+
+    finish([nodes[0], runs.node(1, *ELASTIC)])
+    assert starts(runs) == [(2, 0), (1, 8), (2, 19)]
+    assert_same_state(runs.folder / "node1", unbroken)
+
+
+def test_the_ranks_that_remain_close_the_gap(runs):
+    flags = ("--distributed-world-size", 3, "--min-world-size", 2, "--max-update", 8)
+    hanging = inject(step="hang", at_updates=[6])
+    nodes = [runs.node(rank, *flags, env=hanging if rank == 1 else None) for rank in range(3)]
+    nodes[1].wait_for("hanging")
+    nodes[1].kill()
+    finish([nodes[0], nodes[2], runs.alone("--update-freq", 3, "--max-update", 8)])
+    assert "rank 1 of 2" in nodes[2].stdout
+    assert_close_state(runs.folder / "node2", runs.folder / "run")
+
+
+def test_at_the_start_all_are_waited_for_until_the_timeout(runs):
+    log = runs.node(0, *ELASTIC, "--rendezvous-timeout", 2, "--max-update", 1).finish().stdout
+    assert log.index("waiting for rank 1") < log.index("going on without rank 1")
+
+
+def test_a_node_that_is_told_to_stop_leaves_alone_and_loses_nothing(runs, unbroken):
+    node0, node1 = runs.pair(*ELASTIC, env=(None, inject(step="sigterm", at_updates=[10])))
+    assert "The other nodes go on" in node1.finish(143).stderr
+    assert "rank 1 has left the run" in node0.finish().stdout
+    assert starts(runs) == [(2, 0), (1, 11)]
+    assert_same_state(runs.folder / "node0", unbroken)
+
+
+def test_node0_cannot_leave_alone(runs):
+    finish(runs.pair(*ELASTIC, env=(inject(step="sigterm", at_updates=[2]), None)), 143)
+    assert last_checkpoint(runs.folder / "node1").training.progress["num_updates"] == 3
+
+
+@pytest.mark.parametrize(("prefix", "exit_code"), [((), 129), (("nohup",), 0)])
+def test_a_closed_terminal_saves_and_stops_unless_under_nohup(runs, prefix, exit_code):
+    peer = runs.node(0, env=inject(step="hold", at_updates=[3]))
+    screen, terminal = pty.openpty()
+    train = (*MTDIST, "train", runs.data, "--config", RECIPE, *runs.rendezvous(1))
+    with subprocess.Popen(
+        ["setsid", "--ctty", *prefix, *map(str, train)],
+        stdin=terminal,
+        stdout=terminal,
+        stderr=terminal,
+        cwd=runs.folder,
+    ) as node:
+        try:
+            peer.wait_for("holding")
+            os.close(terminal)
+            os.close(screen)
+            let_go(runs)
+            assert node.wait(DEADLINE_SECONDS) == exit_code
+        finally:
+            node.kill()
+    peer.finish(exit_code)
+    saved = last_checkpoint(runs.folder / "checkpoints").training.progress["num_updates"]
+    assert saved == records(runs.folder / "node0", "train_inner")[-1]["num_updates"]
+    assert (saved == 24) == bool(prefix)
+
+
+def test_all_stop_at_one_update_when_the_time_is_up(runs):
+    flags = ("--max-update", 0, "--stop-time-hours", 2 / 3600)
+    assert all("stop_time_hours" in node.stdout for node in finish(runs.pair(*flags)))
+    assert_same_state(runs.folder / "node0", runs.folder / "node1")
+    assert last_checkpoint(runs.folder / "node0").training.progress["seconds"] > 2
+    assert "begin training" not in runs.alone(*flags, save_dir="node1").finish().stdout
+
+
+def test_work_on_one_rank_may_outlast_the_peer_timeout(runs, unbroken):
+    slow = ("training.validation.Validator._evaluate", "checkpoint.folder.write_checkpoint")
+    pauses = inject(pause={f"mtdist.{name}": 6 for name in slow})
+    nodes = finish(runs.pair("--peer-timeout", 5, env=(None, pauses)))
+    assert nodes[1].stdout.count("pausing") == 2
+    assert starts(runs) == [(2, 0)]
+    assert_same_state(runs.folder / "node1", unbroken)
+
+
+def test_host_memory_is_named_only_when_the_kernel_has_killed_for_it(runs):
+    require_namespaces()
+    (counters := runs.folder / "vmstat").write_text("oom_kill 7\n")
+    script = 'mount --bind vmstat /proc/vmstat && exec "$@"'
+    train = (*MTDIST, "train", runs.data, "--config", RECIPE, "--max-restarts", 1)
+    hanging = inject(step="hang", at_updates=[1])
+    node = runs.processes.start("unshare", "-rm", "sh", "-c", script, "sh", *train, env=hanging)
+    for kills, pattern in ((7, "hanging"), (8, "(?s)hanging.*hanging")):
+        node.wait_for(pattern)
+        counters.write_text(f"oom_kill {kills}\n")
+        node.children()[0].kill()
+    assert "the kernel ran out of host memory" in node.finish(4).stderr
+    assert "signal 9" in node.stdout
+    assert "host memory" not in node.stdout
+
+
+def test_a_worker_that_cannot_be_killed_is_waited_for_briefly_and_the_peer_is_told(runs):
+    # SIGKILL has no effect, as on a process that is stuck in a driver.
+    program = (
+        "import mtdist.cluster.worker_process as w; w._KILL_SECONDS = 1\n"
+        "w.WorkerProcess.send_signal = lambda *_: None; import mtdist.__main__"
+    )
+    train = (sys.executable, "-c", program, "train", runs.data, "--config", RECIPE)
+    node1 = runs.processes.start(
+        *train, *runs.rendezvous(1), env=inject(step="hold", at_updates=[1])
+    )
+    node0 = runs.node(0)
+    node1.wait_for("holding")
+    (stuck,) = node1.children()
+    try:
+        stuck.send_signal(signal.SIGSTOP)
+        node0.children()[0].kill()
+        assert all("cannot be killed" in node.stderr for node in finish([node0, node1], 4))
+    finally:
+        stuck.kill()
+    wait_until(lambda: not is_running(stuck), lambda: "the worker lives on")

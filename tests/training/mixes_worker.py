@@ -1,0 +1,62 @@
+"""Trains in every mix of the four memory and speed options, in one pair of workers.
+
+Run with flags, it is `mtdist train`; run by a supervisor, it is that command's worker.
+"""
+
+import itertools
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+OPTIONS = {
+    "ddp_backend": ("pytorch_ddp", "fully_sharded"),
+    "checkpoint_activations": (False, True),
+    "cpu_offload": (False, True),
+    "compile": (False, True),
+}
+MIXES = [dict(zip(OPTIONS, mix, strict=True)) for mix in itertools.product(*OPTIONS.values())]
+
+
+def name_of(mix):
+    return "+".join(name for name, values in OPTIONS.items() if mix[name] == values[1]) or "plain"
+
+
+def work():
+    import torch
+    from torch._dynamo.utils import counters
+
+    from mtdist.cluster.backend import connect
+    from mtdist.cluster.worker_side import supervised
+    from mtdist.config.options import build
+    from mtdist.config.train import TrainConfig
+    from mtdist.training.assembly import assembled_run
+    from mtdist.training.inputs import TrainingData
+
+    with supervised() as supervisor:
+        options, device, compiled = supervisor.assignment.options, torch.device("cpu"), {}
+        connection = connect(supervisor, build(TrainConfig, options).cluster, device)
+        for mix in MIXES:
+            # Compiled dropout draws masks of its own.
+            dropouts = dict.fromkeys(["dropout", "attention_dropout", "activation_dropout"], 0)
+            own = {"save_dir": name_of(mix), **mix, **(dropouts if mix["compile"] else {})}
+            counters.clear()
+            data = TrainingData(build(TrainConfig, options | own))
+            with assembled_run(data, device, "fp32", connection, supervisor) as run:
+                run.train()
+            graphs, breaks = counters["stats"]["unique_graphs"], list(counters["graph_break"])
+            compiled[name_of(mix)] = {"graphs": graphs, "breaks": breaks}
+        Path(f"compiled{connection.group.rank}.json").write_text(json.dumps(compiled))
+
+
+def launch():
+    import mtdist.training.launch as training
+    from mtdist.cli.train import run
+
+    real_launch = training.launch
+    training.launch = lambda job: real_launch(replace(job, worker_module=__spec__.name))
+    run(sys.argv[1:])
+
+
+if __name__ == "__main__":
+    work() if sys.argv[1].isdecimal() else launch()

@@ -1,0 +1,174 @@
+"""Resuming with other flags or data, and starting from a named checkpoint."""
+
+import shutil
+
+import pytest
+import torch
+
+from tests.support.runs import (
+    NO_DROPOUT,
+    assert_close_state,
+    assert_same_state,
+    finish,
+    inject,
+    last_checkpoint,
+    records,
+)
+
+
+def started_at(folder):
+    return [record["num_updates"] for record in records(folder, "start")]
+
+
+@pytest.fixture
+def trained(runs, unbroken):
+    return shutil.copytree(unbroken, runs.folder / "run", symlinks=True)
+
+
+@pytest.fixture
+def other_bin(runs):
+    """The same dictionaries, with the test split for training and validation."""
+    folder = shutil.copytree(runs.data, runs.folder / "other-bin")
+    for file in folder.glob("test.*"):
+        for split in ("train", "valid"):
+            shutil.copy(file, folder / file.name.replace("test", split))
+    return folder
+
+
+def test_an_epoch_is_finished_in_slices_when_the_limits_are_lowered(runs):
+    epoch = (*NO_DROPOUT, "--max-update", 0, "--max-epoch", 1)
+    whole = runs.alone(*epoch, save_dir="whole")
+    runs.alone(*NO_DROPOUT, "--max-update", 4).finish()
+    # It would run out of memory on any pass beyond the new limit.
+    runs.alone(*epoch, "--max-tokens", 200, env=inject(memory={"tokens": 200})).finish()
+    whole.finish()
+    assert len(started_at(runs.folder / "run")) == 2
+    assert_close_state(runs.folder / "run", runs.folder / "whole")
+
+
+def test_the_rest_of_an_epoch_is_seen_once_with_another_world_size(runs):
+    runs.alone("--max-update", 4, save_dir="node1").finish()
+    finish(runs.pair("--update-freq", 2, "--max-update", 0, "--max-epoch", 1))
+    updates = records(runs.folder / "node1", "train_inner")
+    assert [update["bsz"] for update in updates] == [20] * 4 + [80, 80, 60]
+    assert sum(update["wpb"] for update in updates) == runs.target_tokens("train")
+
+
+def test_other_data_starts_a_new_epoch_and_a_new_best_score(runs, other_bin):
+    runs.alone("--max-update", 5).finish()
+    runs.data = other_bin
+    log = runs.alone("--max-update", 6, "--lr", 0.4).finish().stdout
+    assert "--lr was [0.005] and is [0.4]" in log
+    assert "a new epoch begins" in log
+    assert "the best score and the patience start again" in log
+    assert records(runs.folder / "run", "train_inner")[-1]["epoch"] == 2
+    best = last_checkpoint(runs.folder / "run", "checkpoint_best").training
+    assert best.progress["num_updates"] == 6
+
+
+@pytest.mark.parametrize(
+    "flags", [("--best-checkpoint-metric", "chrf"), ("--label-smoothing", 0.5)]
+)
+def test_a_score_of_another_kind_starts_a_new_best(runs, trained, flags):
+    assert "start again" in runs.alone(*flags, "--max-update", 25).finish().stdout
+    assert last_checkpoint(trained, "checkpoint_best").training.progress["num_updates"] == 25
+
+
+@pytest.mark.parametrize("flag", [None, "--finetune-from-model"])
+def test_another_dictionary_or_direction_is_refused(runs, trained, unbroken, flag):
+    flags = (flag, trained / "checkpoint_best.pt", "--save-dir", "new") if flag else ()
+    result = runs.alone(*flags, "-s", "xx", "-t", "en").finish(3)
+    assert "translates en-xx, but the data is xx-en" in result.stderr
+    runs.data = shutil.copytree(runs.data, runs.folder / "bin")
+    for path in runs.data.glob("dict.*"):
+        *rest, one, other = path.read_text().splitlines(True)
+        path.write_text("".join([*rest, other, one]))
+    assert "id 126 is" in runs.alone(*flags).finish(3).stderr
+    assert_same_state(trained, unbroken)
+
+
+def test_fine_tuning_applies_once_and_only_node0_needs_the_file(runs, unbroken):
+    parent = shutil.copy(unbroken / "checkpoint_best.pt", runs.folder / "parent.pt")
+    flags = ("--finetune-from-model", "parent.pt", "--max-update", 12)
+    runs.alone(*flags, "--update-freq", 2).finish()
+    first, fresh = (records(f, "train_inner")[0] for f in (runs.folder / "run", unbroken))
+    assert (first["epoch"], first["lr"], first["wpb"]) == (1, fresh["lr"], fresh["wpb"])
+    assert first["loss"] < fresh["loss"] - 1
+
+    killed = inject(step="kill", at_updates=[10], once=True)
+    elsewhere = ("--finetune-from-model", "nowhere.pt", "--max-update", 11)
+    finish([runs.node(0, *flags, "--max-update", 11, env=killed), runs.node(1, *elsewhere)])
+    parent.unlink()
+    shutil.rmtree(runs.folder / "node0")
+    assert "done once already" in finish(runs.pair(*flags))[0].stdout
+    assert started_at(runs.folder / "node1") == [0, 8, 11]
+    assert_same_state(runs.folder / "node0", runs.folder / "run")
+
+
+def test_a_restore_into_a_new_folder_goes_on_exactly_and_takes_a_forks_shape(runs, unbroken):
+    recipe = (unbroken / "config.yaml").read_text().splitlines()
+    shapeless = [
+        line for line in recipe if not line.startswith(("encoder", "decoder", "share", "arch"))
+    ]
+    (runs.folder / "fork.yaml").write_text("\n".join([*shapeless, "arch: my_own_preset"]))
+    flags = ("--config", "fork.yaml", "--restore-file", unbroken / "checkpoint1.pt")
+    runs.processes.mtdist("train", *flags, "--max-update", 12).finish()
+    runs.processes.mtdist("train", *flags).finish()
+    assert started_at(runs.folder / "run") == [8, 12]
+    assert_same_state(runs.folder / "run", unbroken)
+
+
+def test_a_reset_in_the_runs_own_folder_outranks_a_peers_later_update(runs, unbroken):
+    for node in ("node0", "node1"):
+        shutil.copytree(unbroken, runs.folder / node, symlinks=True)
+    flags = (
+        "--restore-file",
+        "node0/checkpoint_best.pt",
+        "--reset-optimizer",
+        "--keep-last-epochs",
+        1,
+    )
+    runs.alone(*flags, "--max-update", 2, save_dir="node0").finish()
+    finish(runs.pair(*flags, "--max-update", 4))
+    assert started_at(runs.folder / "node1")[-1] == 2
+    progress = last_checkpoint(runs.folder / "node1").training.progress
+    assert (progress["epoch"], progress["num_updates"]) == (4, 4)
+    assert (runs.folder / "node1" / "checkpoint1.pt").exists(), "it is from before the reset"
+
+
+def test_a_reset_on_a_new_run_does_not_act_when_it_restarts(runs, unbroken):
+    flags = ("--reset-optimizer", "--reset-dataloader", "--restore-file", "run/checkpoint_last.pt")
+    runs.alone(
+        *flags, "--update-freq", 2, env=inject(step="kill", at_updates=[12], once=True)
+    ).finish()
+    assert_same_state(runs.folder / "run", unbroken)
+
+
+def test_reset_dataloader_and_meters_keep_the_optimizer(runs, trained, unbroken):
+    runs.alone("--reset-dataloader", "--reset-meters").finish()
+    training = last_checkpoint(trained).training
+    assert (training.progress["epoch"], training.progress["best"]) == (1, None)
+    assert training.progress["num_updates"] == 24
+    torch.testing.assert_close(training.optimizer, last_checkpoint(unbroken).training.optimizer)
+
+
+def test_a_restore_never_overwrites_another_run_and_never_starts_afresh(runs, unbroken):
+    runs.alone("--max-update", 1).finish()
+    result = runs.alone("--finetune-from-model", unbroken / "checkpoint_best.pt").finish(3)
+    assert "holds a run that did not start from" in result.stderr
+    assert last_checkpoint(runs.folder / "run").training.progress["num_updates"] == 1
+    result = runs.alone("--restore-file", "typo.pt", save_dir="new").finish(3)
+    assert "Cannot read the checkpoint typo.pt" in result.stderr
+
+
+def test_shards_take_turns_across_a_resume_and_reach_a_node_that_joins(runs, other_bin):
+    for file in other_bin.glob("[!t]*"):  # only the first needs dictionaries and validation data
+        file.unlink()
+    runs.data = f"{runs.data}:{other_bin}"
+    runs.alone("--update-freq", 2, "--max-update", 12, save_dir="node0").finish()
+    joiner = ("join", f"127.0.0.1:{runs.port}", "--cpu", "--cache-dir", "cache")
+    finish([runs.node(0, "--max-epoch", 4), runs.processes.mtdist(*joiner)])
+    updates = records(runs.folder / "node0", "train_inner")
+    sizes = [sum(u["bsz"] for u in updates if u["epoch"] == epoch) for epoch in (1, 2, 3, 4)]
+    assert sizes == [300, 20, 300, 20]
+    assert_same_state(runs.folder / "checkpoints", runs.folder / "node0")
