@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from mtdist.checkpoint.file import Checkpoint, read_summary, write_checkpoint
-from mtdist.checkpoint.loading import is_fairseq_file, load_checkpoint
+from mtdist.checkpoint.loading import is_fairseq_file, load_checkpoint, stored_training_options
 from mtdist.checkpoint.names import AFTER_EPOCH, AFTER_UPDATE, AMONG_BEST, LAST, PREVIOUS
 from mtdist.config.checkpoints import AverageConfig
 from mtdist.config.common import DataBinConfig
@@ -27,7 +27,7 @@ def average(config: AverageConfig) -> None:
     logger.info("averaging %s", ", ".join(map(str, paths)))
     averaged = _mean(paths, config)
     with atomic_file(output) as partial:
-        write_checkpoint(averaged, partial)
+        write_checkpoint(averaged, partial, stored_training_options(paths[0]))
     logger.info("Finished writing averaged checkpoint to %s", output)
 
 

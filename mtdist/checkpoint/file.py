@@ -96,7 +96,8 @@ class Summary:
         return self.branch, self.num_updates
 
 
-def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+def write_checkpoint(checkpoint: Checkpoint, path: Path, options: Values | None = None) -> None:
+    """`options` tell how a model without a training state was trained."""
     arrays = _prefixed("model.", checkpoint.weights)
     for side, vocabulary in checkpoint.vocabularies._asdict().items():
         arrays[f"text.{side}.dictionary"] = _bytes_array(vocabulary.dictionary.as_text().encode())
@@ -106,6 +107,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "mtdist_version": __version__,
         "model": flatten(checkpoint.model_config),
         "languages": [vocabulary.language for vocabulary in checkpoint.vocabularies],
+        "options": options or {},
     }
     if state := checkpoint.training:
         arrays |= _prefixed("optimizer.", state.optimizer)
@@ -154,6 +156,11 @@ def verify_checkpoint(path: Path) -> Summary:
 def read_summary(path: Path) -> Summary:
     with _open(path) as reader:
         return reader.summary()
+
+
+def read_training_options(path: Path) -> Values:
+    with _open(path) as reader:
+        return dict(reader.manifest.get("options", {}))
 
 
 def is_pickled(path: Path) -> bool:

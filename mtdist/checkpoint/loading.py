@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mtdist.checkpoint.fairseq.dictionaries import Languages
 from mtdist.checkpoint.fairseq.reader import FairseqFile
-from mtdist.checkpoint.file import Checkpoint, is_pickled, read_checkpoint
+from mtdist.checkpoint.file import Checkpoint, is_pickled, read_checkpoint, read_training_options
 from mtdist.config.options import Values, flatten
 from mtdist.errors import DataError
 from mtdist.text.vocabulary import VocabularyPair
@@ -43,6 +43,13 @@ def stored_model_options(path: Path) -> Values:
     """The value of every `ModelConfig` option."""
     stored = FairseqFile(path) if is_fairseq_file(path) else read_checkpoint(path)
     return flatten(stored.model_config)
+
+
+def stored_training_options(path: Path) -> Values:
+    """Those of the run that made the model, as far as the file tells them."""
+    return (
+        FairseqFile(path).training_options if is_fairseq_file(path) else read_training_options(path)
+    )
 
 
 def is_fairseq_file(path: Path) -> bool:

@@ -77,3 +77,11 @@ class DeviceConfig(DeviceChoice):
     precision: Annotated[Literal["auto", Precision], Flag(shorthands=("fp16", "bf16"))] = "auto"
     """The number format to compute in. auto trains in the best that every node has, and decodes
     in fp32."""
+
+
+@section
+class LogFormatConfig:
+    """Logging."""
+
+    log_format: Annotated[Literal["simple", "json"], PER_NODE] = "simple"
+    """The form of the lines with statistics."""

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
 
 from mtdist.config.checkpoints import CheckpointConfig, RestoreConfig
 from mtdist.config.cluster import ClusterConfig
-from mtdist.config.common import BPE_MARK, DataBinConfig, DeviceConfig, SubwordMark
+from mtdist.config.common import BPE_MARK, DataBinConfig, DeviceConfig, LogFormatConfig, SubwordMark
 from mtdist.config.decoding import SearchConfig
 from mtdist.config.model import ModelConfig
 from mtdist.config.optimization import OptimizationConfig
@@ -23,6 +23,8 @@ from mtdist.config.options import (
     section,
 )
 from mtdist.errors import ConfigError
+
+DEFAULT_MAX_TOKENS = 4096
 
 
 def _parse_json(value: object) -> object:
@@ -52,7 +54,37 @@ class BatchConfig:
 
     @property
     def token_limit(self) -> int | None:
-        return self.max_tokens or (None if self.batch_size else 4096)
+        return self.max_tokens or (None if self.batch_size else DEFAULT_MAX_TOKENS)
+
+
+@section
+class TranslationScoringConfig:
+    """Translating during validation."""
+
+    eval_bleu: bool = False
+    """Also translate the validation splits and report sacreBLEU and chrF."""
+    eval_bleu_args: Annotated[dict[str, Any], BeforeValidator(_parse_json)] | None = None
+    """Beam search options for --eval-bleu, as JSON: '{"beam": 5, "max_len_a": 1.2}'."""
+    eval_bleu_remove_bpe: Annotated[SubwordMark, Flag(bare=BPE_MARK)] = None
+    """Join subwords before scoring: 'sentencepiece', or the continuation mark ('@@ ' if bare).
+    Not needed if the data-bin has its sentencepiece model."""
+    eval_bleu_detok: Literal["space", "moses"] = "space"
+    """Undo this tokenisation before scoring."""
+    eval_tokenized_bleu: bool = False
+    """Score the text as it is, without sacreBLEU's tokeniser."""
+    eval_bleu_print_samples: bool = False
+    """Log a hypothesis and its reference at each validation."""
+
+    def __post_init__(self) -> None:
+        _ = self.search  # a bad value should not wait for the first validation
+
+    @property
+    def search(self) -> SearchConfig:
+        values = canonical(SearchConfig, self.eval_bleu_args or {}, "--eval-bleu-args")
+        try:
+            return build(SearchConfig, values)
+        except ConfigError as error:
+            raise ConfigError(f"--eval-bleu-args: {error}") from None
 
 
 @section
@@ -73,31 +105,18 @@ class ValidationConfig:
     """The most tokens in a validation batch. Default: as in training."""
     batch_size_valid: Annotated[PositiveInt | None, Flag(aliases=("--max-sentences-valid",))] = None
     """The most sentences in a validation batch. Default: as in training."""
-    eval_bleu: bool = False
-    """Also translate the validation splits and report sacreBLEU and chrF."""
-    eval_bleu_args: Annotated[dict[str, Any], BeforeValidator(_parse_json)] | None = None
-    """Beam search options for --eval-bleu, as JSON: '{"beam": 5, "max_len_a": 1.2}'."""
-    eval_bleu_remove_bpe: Annotated[SubwordMark, Flag(bare=BPE_MARK)] = None
-    """Join subwords before scoring: 'sentencepiece', or the continuation mark ('@@ ' if bare).
-    Not needed if the data-bin has its sentencepiece model."""
-    eval_bleu_detok: Literal["space", "moses"] = "space"
-    """Undo this tokenisation before scoring."""
-    eval_tokenized_bleu: bool = False
-    """Score the text as it is, without sacreBLEU's tokeniser."""
-    eval_bleu_print_samples: bool = False
-    """Log a hypothesis and its reference at each validation."""
     best_checkpoint_metric: Literal["loss", "nll_loss", "ppl", "bleu", "chrf"] = "loss"
     """The score that decides checkpoint_best."""
     maximize_best_checkpoint_metric: bool = False
     """Higher scores are better. Implied for bleu and chrf."""
+    scoring: TranslationScoringConfig
 
     def __post_init__(self) -> None:
-        if self.judges_translations and not self.eval_bleu:
+        if self.judges_translations and not self.scoring.eval_bleu:
             raise ConfigError(
                 f"--best-checkpoint-metric {self.best_checkpoint_metric} needs --eval-bleu to "
                 "compute it."
             )
-        _ = self.search  # a bad value should not wait for the first validation
 
     @property
     def judges_translations(self) -> bool:
@@ -106,14 +125,6 @@ class ValidationConfig:
     @property
     def higher_is_better(self) -> bool:
         return self.maximize_best_checkpoint_metric or self.judges_translations
-
-    @property
-    def search(self) -> SearchConfig:
-        values = canonical(SearchConfig, self.eval_bleu_args or {}, "--eval-bleu-args")
-        try:
-            return build(SearchConfig, values)
-        except ConfigError as error:
-            raise ConfigError(f"--eval-bleu-args: {error}") from None
 
 
 @section
@@ -134,13 +145,11 @@ class ParallelConfig:
 
 
 @section
-class LogConfig:
+class LogConfig(LogFormatConfig):
     """Logging."""
 
     log_interval: Annotated[PositiveInt, PER_NODE] = 100
     """Updates between train_inner lines."""
-    log_format: Annotated[Literal["simple", "json"], PER_NODE] = "simple"
-    """The form of the lines with statistics."""
     tensorboard_logdir: Annotated[UserPath | None, PER_NODE] = None
     """Also write the statistics here for TensorBoard, on node0."""
     wandb_project: Annotated[Text | None, PER_NODE] = None

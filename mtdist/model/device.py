@@ -17,8 +17,9 @@ from mtdist.errors import ClusterError, ConfigError
 
 _NVIDIA_SMI_SECONDS = 60
 _NVIDIA_DISPLAY_DEVICE = "pci:v000010DEd*bc03*"
+# The words of torch's host allocator, the CUDA driver, cuBLAS, C++ and oneDNN.
 _NO_MEMORY = re.compile(
-    r"can't allocate memory|not enough memory|out of memory|bad_alloc|_STATUS_ALLOC_FAILED"
+    r"DefaultCPUAllocator|out of memory|ALLOC_FAILED|bad_alloc|could not \w+ a primitive$"
 )
 
 DTYPES: dict[Precision, torch.dtype] = {
@@ -84,7 +85,6 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Only torch's own CUDA allocator has an exception for it; libraries and the CPU have words."""
     is_named = isinstance(error, MemoryError | torch.OutOfMemoryError)
     return is_named or (isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error))))
 

@@ -27,7 +27,7 @@ from mtdist.training.saver import Occasion, Saver
 from mtdist.training.starting import find_start
 from mtdist.training.state import RunState
 from mtdist.training.step import TrainingStep
-from mtdist.training.validation import Validator
+from mtdist.training.validation import Validator, as_score
 
 logger = logging.getLogger(__name__)
 
@@ -58,14 +58,14 @@ def assembled_run(
 
     dealer = Dealer(group, data.limits.within(budget), in_lockstep=state.parameters.is_sharded)
     validator = Validator(
-        config.validation,
+        config.validation.scoring,
         config.optimization.label_smoothing,
         state.vocabularies.target,
         _validation_limits(data).within(budget),
         group,
         supervisor.heartbeat,
     )
-    _settle_best(progress, data, validator)
+    _settle_best(progress, data)
     saver = Saver(folder, saving, supervisor)
     dashboards = Dashboards(config, state.run_id, is_enabled=group.rank == 0)
     records = folder.path / "metrics.jsonl" if folder.is_writer else None
@@ -120,11 +120,11 @@ def _settle_plan(progress: Progress, data: TrainingData) -> None:
         logger.warning("this epoch goes on with the batches that it began with")
 
 
-def _settle_best(progress: Progress, data: TrainingData, validator: Validator) -> None:
+def _settle_best(progress: Progress, data: TrainingData) -> None:
     if not (progress.best and data.valid):
         return
     old = progress.best.score
-    new = validator.score(0, data.valid[0], progress.score_resets)
+    new = as_score(0, data.valid[0], data.config, progress.score_resets)
     if not old.is_comparable(new):
         logger.warning(
             f"the best score and the patience start again: {old.metric} on {old.basis} cannot be "

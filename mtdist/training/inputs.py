@@ -87,7 +87,8 @@ class TrainingData:
         model = self.config.model
         for corpus in self.valid:
             usable = fitting_pairs(corpus, model.max_source_positions, model.max_target_positions)
-            self.log_corpus(corpus, len(usable))
+            _require_some(len(usable), corpus)
+            self.log_corpus(corpus, usable=len(corpus))
 
     def log_corpus(self, corpus: ParallelCorpus, usable: int) -> None:
         _require_some(usable, corpus)

@@ -27,7 +27,7 @@ from mtdist.training.saver import Occasion, Saver
 from mtdist.training.schedule import note_epoch_score
 from mtdist.training.state import RunState
 from mtdist.training.step import News, TrainingStep
-from mtdist.training.validation import Validator
+from mtdist.training.validation import Validator, as_score
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ class Run:
             stats = self.validator.validate(model, corpus) | {"num_updates": progress.num_updates}
             is_sound &= math.isfinite(stats["loss"])
             if is_sound and corpus is self.data.valid[0]:
-                score = self.validator.score(stats[metric], corpus, progress.score_resets)
+                score = as_score(stats[metric], corpus, self.config, progress.score_resets)
                 is_best = progress.note_score(score)
                 if progress.best and progress.best.validations > 1:
                     stats[f"best_{metric}"] = progress.best.score.value

@@ -62,8 +62,6 @@ class Reporter:
             self._publish("train", "train", stats)
 
     def validation(self, split: str, stats: Stats) -> None:
-        # chrF goes last, so that fairseq's fields keep their places.
-        stats = dict(sorted(stats.items(), key=lambda item: item[0] == "chrf"))
         log_summary(split, {"epoch": self._progress.epoch}, stats, self._config.log.log_format)
         self._publish("valid", split, stats, split=split)
 
@@ -116,7 +114,8 @@ class Reporter:
 
 def log_summary(tag: str, place: Mapping[str, int], stats: Stats, log_format: str) -> None:
     """The line for an epoch, or for the validation split that `tag` names."""
-    shown = _formatted(stats)
+    # chrF goes last, so that fairseq's fields keep their places.
+    shown = _formatted(dict(sorted(stats.items(), key=lambda item: item[0] == "chrf")))
     if log_format == "json":
         line = json.dumps({**place, **{f"{tag}_{name}": value for name, value in shown.items()}})
     else:

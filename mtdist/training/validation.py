@@ -9,7 +9,7 @@ import torch
 from mtdist.checkpoint.file import Score
 from mtdist.cluster.group import Group
 from mtdist.config.options import flatten, non_defaults
-from mtdist.config.train import ValidationConfig
+from mtdist.config.train import TrainConfig, TranslationScoringConfig
 from mtdist.data.batching import BatchLimits, batch_pairs, fitting_pairs
 from mtdist.data.data_bin import ParallelCorpus
 from mtdist.data.indexed import Indices
@@ -22,6 +22,7 @@ from mtdist.decoding.scoring import (
     moses_detokenizer,
     why_not_comparable,
 )
+from mtdist.errors import DataError
 from mtdist.model.packing import pack_pairs
 from mtdist.model.transformer import Transformer
 from mtdist.text.vocabulary import Vocabulary
@@ -36,7 +37,7 @@ _SCORING_OPTIONS = ("eval_bleu_remove_bpe", "eval_bleu_detok", "eval_tokenized_b
 class Validator:
     def __init__(
         self,
-        config: ValidationConfig,
+        config: TranslationScoringConfig,
         smoothing: float,
         target: Vocabulary,
         limits: BatchLimits,
@@ -46,7 +47,7 @@ class Validator:
         self._config, self._smoothing, self._target = config, smoothing, target
         self._limits, self._group, self._heartbeat = limits, group, heartbeat
         self._bleu, self._detokenize = None, None
-        self._caveats: set[str] = set()
+        self._told: set[str] = set()
         if config.eval_bleu:
             self._bleu = BleuScorer(target.language, tokenized=config.eval_tokenized_bleu)
             if config.eval_bleu_detok == "moses":
@@ -56,6 +57,11 @@ class Validator:
         logger.info('begin validation on "%s" subset', corpus.name)
         started, group, shape = time.perf_counter(), self._group, model.config
         pairs = fitting_pairs(corpus, shape.max_source_positions, shape.max_target_positions)
+        if not len(pairs):
+            raise DataError(f"Every pair in {corpus.source.prefix} is too long for the model.")
+        if (too_long := len(corpus) - len(pairs)) and corpus.name not in self._told:
+            self._told.add(corpus.name)
+            logger.warning("%d %s pairs are too long for the model", too_long, corpus.name)
         batches = batch_pairs(corpus, pairs, self._limits)
         model.eval()
         mine = [self._evaluate(model, corpus, b) for b in batches[group.rank :: group.world_size]]
@@ -69,22 +75,6 @@ class Validator:
         scores = self._translation_scores([pair for _, texts in results for pair in texts])
         speed = {"wps": totals.tokens / (time.perf_counter() - started)}
         return totals.losses() | scores | speed | totals.sizes()
-
-    def score(self, value: float, corpus: ParallelCorpus, resets: int) -> Score:
-        """A value of --best-checkpoint-metric, with all that decides if others compare with it."""
-        config, settings = self._config, {}
-        if config.judges_translations:
-            settings = {name: flatten(config.search)[name] for name in non_defaults(config.search)}
-            settings |= {name: getattr(config, name) for name in _SCORING_OPTIONS}
-        elif config.best_checkpoint_metric == "loss":
-            settings = {"label_smoothing": self._smoothing}
-        listed = [
-            f"{name} {setting}"
-            for name, setting in (settings | {"resets": resets}).items()
-            if setting
-        ]
-        basis = ", ".join([corpus.fingerprint, *listed])
-        return Score(config.best_checkpoint_metric, value, config.higher_is_better, basis)
 
     @torch.inference_mode()
     def _evaluate(
@@ -118,8 +108,22 @@ class Validator:
             logger.info("example hypothesis: %s", hypotheses[0])
             logger.info("example reference: %s", references[0])
         caveat = why_not_comparable(references, "--eval-bleu-remove-bpe")
-        if caveat and caveat not in self._caveats:
-            self._caveats.add(caveat)
+        if caveat and caveat not in self._told:
+            self._told.add(caveat)
             logger.warning(caveat)
         scorers = {"bleu": self._bleu, "chrf": ChrfScorer()}
         return {name: s.score(hypotheses, references).score for name, s in scorers.items()}
+
+
+def as_score(value: float, corpus: ParallelCorpus, config: TrainConfig, resets: int) -> Score:
+    """A value of --best-checkpoint-metric, with all that decides which others it compares with."""
+    validation, settings = config.validation, {}
+    if validation.judges_translations:
+        search = validation.scoring.search
+        settings = {name: flatten(search)[name] for name in non_defaults(search)}
+        settings |= {name: getattr(validation.scoring, name) for name in _SCORING_OPTIONS}
+    elif validation.best_checkpoint_metric == "loss":
+        settings = {"label_smoothing": config.optimization.label_smoothing}
+    listed = (f"{name} {given}" for name, given in (settings | {"resets": resets}).items() if given)
+    basis = ", ".join([corpus.fingerprint, *listed])
+    return Score(validation.best_checkpoint_metric, value, validation.higher_is_better, basis)

@@ -8,7 +8,7 @@ from mtdist import ConfigError, DataError, Translator
 from mtdist.checkpoint.file import Score, read_checkpoint, write_checkpoint
 from mtdist.cli.average import run
 from tests.support.golden import load_golden
-from tests.support.runs import last_checkpoint
+from tests.support.runs import last_checkpoint, records
 
 
 def average(*arguments):
@@ -69,3 +69,12 @@ def test_refusals(unbroken, tmp_path):
     with pytest.raises(ConfigError, match="is an input"):
         average("--inputs", tmp_path / "unlike", "--output", tmp_path / "unlike")
     assert not output.exists()
+
+
+def test_an_average_is_validated_as_its_run_was(unbroken, toy_bin, processes):
+    average("--inputs", unbroken / "checkpoint3.pt", "-o", processes.folder / "mean.pt")
+    search = ("--eval-bleu", "--eval-bleu-args", '{"beam": 2, "max_len_b": 12}', "--batch-size", 20)
+    log = processes.mtdist("validate", toy_bin, "--path", "mean.pt", *search).finish().stdout
+    expected = records(unbroken, "valid")[-1]
+    assert f"valid on 'valid' subset | loss {expected['loss']:.3f} |" in log
+    assert f"| chrf {round(expected['chrf'], 2):g}" in log

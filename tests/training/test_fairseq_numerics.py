@@ -1,12 +1,13 @@
 """`mtdist train` against figures that real fairseq logged."""
 
+import filecmp
 import json
 import re
+import shutil
 
 import pytest
 
-from tests.support.golden import convert
-from tests.support.runs import records
+from tests.support.runs import last_checkpoint, records
 
 SHAPE = (
     "--cpu --precision fp32 --arch transformer --encoder-layers 2 --decoder-layers 2 "
@@ -17,10 +18,9 @@ SHAPE = (
 
 
 @pytest.fixture
-def resume_fairseqs_model(golden, processes, tmp_path):
-    (tmp_path / "checkpoints").mkdir()
-    convert(golden / "a", tmp_path / "checkpoints" / "checkpoint_last.safetensors")
-    command = ("train", golden / "a" / "data-bin", *SHAPE)
+def resume_fairseqs_model(golden, processes):
+    model = ("--restore-file", golden / "a" / "checkpoint_last.pt", "--reset-dataloader")
+    command = ("train", golden / "a" / "data-bin", *SHAPE, *model)
     return lambda flags: processes.mtdist(*command, *flags.split()).finish().stdout
 
 
@@ -56,3 +56,37 @@ def test_validation_and_batches_are_fairseqs(resume_fairseqs_model, tmp_path):
     )
     test = records(tmp_path / "checkpoints", "valid")[1]
     assert (test["loss"], test["nll_loss"]) == pytest.approx((5.586, 4.596), abs=5e-4)
+
+
+@pytest.mark.parametrize("model", ["a", "b"])
+def test_validate_logs_fairseqs_losses(golden, processes, model):
+    folder = golden / model
+    flags = "--cpu --task translation --valid-subset valid,test --max-tokens 1024 --log-format json"
+    command = ("validate", folder / "data-bin", "--path", folder / "checkpoint_last.pt")
+    logs = (
+        processes.mtdist(*command, *flags.split()).finish().stdout,
+        (folder / "validate.txt").read_text(),
+    )
+    ours, theirs = (re.findall(r'"(\w+_(?:loss|ppl))": "(.*?)"', log) for log in logs)
+    assert len(theirs) == 6
+    assert ours == theirs
+
+
+def test_a_run_that_fairseq_began_goes_on_in_its_folder(golden, processes, tmp_path):
+    (folder := tmp_path / "checkpoints").mkdir()
+    original = golden / "a" / "checkpoint_last.pt"
+    shutil.copy(original, folder)
+    command = ("train", golden / "a" / "data-bin", *SHAPE, "--max-update")
+    assert "epoch 19 begins again" in processes.mtdist(*command, 1201).finish().stdout
+    processes.mtdist(*command, 1202).finish()
+    assert [start["num_updates"] for start in records(folder, "start")] == [1200, 1201]
+    assert last_checkpoint(folder).training.progress["epoch"] == 19
+    assert filecmp.cmp(folder / "checkpoint_last.fairseq.pt", original, shallow=False)
+
+
+def test_a_model_without_optimizer_state_is_fine_tuned_in_its_own_shape(golden, processes):
+    command = ("train", golden / "b" / "data-bin", "--cpu", "--arch", "a_forks_own", "--lr", 0)
+    flags = ("--restore-file", golden / "b" / "checkpoint_last.pt", "--max-update", 1)
+    log = processes.mtdist(*command, *flags, "--precision", "fp32").finish().stdout
+    assert "has no optimizer state" in log
+    assert "| nll_loss 5.153 |" in log

@@ -26,7 +26,7 @@ from mtdist.checkpoint.fairseq.weights import (
 )
 from mtdist.checkpoint.file import Checkpoint, DamagedCheckpointError, Tensors, TrainingState
 from mtdist.config.model import ModelConfig
-from mtdist.config.options import build, flatten
+from mtdist.config.options import Values, build, flatten
 from mtdist.errors import ConfigError, DataError
 from mtdist.model.packing import FIRST_POSITION
 from mtdist.text.vocabulary import VocabularyPair
@@ -74,6 +74,10 @@ class FairseqFile:
         if self._arch != self.model_config.arch:
             logger.info("%s has --arch %s, read as a plain transformer", self._path, self._arch)
         return Checkpoint(self.model_config, vocabularies, weights, training)
+
+    @property
+    def training_options(self) -> Values:
+        return training_options(self._flags) | flatten(self.model_config)
 
     @property
     def _arch(self) -> str:
@@ -130,7 +134,7 @@ class FairseqFile:
             return None
         return TrainingState(
             run_id="",
-            options=training_options(self._flags) | flatten(self.model_config),
+            options=self.training_options,
             progress=training_state.progress(self._saved),
             optimizer=training_state.adam_averages(self._saved, parameters, self._path),
         )
