@@ -131,7 +131,9 @@ class DataBin:
     def _open(self, prefix: Path, vocabulary: Vocabulary) -> IndexedSentences:
         """Files do not name their dictionary, but a link or a shard may have its own beside it."""
         real = prefix.with_name(prefix.name + ".bin").resolve()
-        own = dictionary_path(real.parent, Path(real.stem).suffix.removeprefix("."))
+        is_named_alike = real.stem.endswith(f".{vocabulary.language}")  # a code may hold dots
+        language = vocabulary.language if is_named_alike else Path(real.stem).suffix[1:]
+        own = dictionary_path(real.parent, language)
         ours = dictionary_path(self._home, vocabulary.language)
         is_another = own.exists() and ours.exists() and not own.samefile(ours)
         if is_another and (conflict := Dictionary.load(own).first_conflict(vocabulary.dictionary)):

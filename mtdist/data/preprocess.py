@@ -128,8 +128,8 @@ class _Preprocessor:
     def _may_replace_dictionary(self, side: int) -> bool:
         """A given one may, as in fairseq, but only if all data made with the old one goes too."""
         config = self._config
-        language = config.languages[side] or ""
-        stored = {n for n in stored_names(config.destdir) if Path(n).suffix[1:] == language}
+        language, names = config.languages[side], stored_names(config.destdir)
+        stored = {n for n in names if (n.endswith(f".{language}") if language else "." not in n)}
         rewritten = {self._prefix(split, side).name for split in self._paths}
         return bool(config.dictionaries.given[side]) and stored <= rewritten
 

@@ -211,6 +211,14 @@ def test_only_the_source_is_written_under_fairseqs_names(languages, prefix, name
     assert (source[0].tolist(), target) == ([5, 4, 4, 2], None)
 
 
+def test_a_language_code_may_hold_dots():
+    write("train", ["a b"], ["c"], ("en", "bpe.en"))
+    folder = run("--trainpref train --validpref train", "-s en -t bpe.en")
+    assert sentences(folder) == [["a b"], ["c"]]
+    with pytest.raises(DataError, match=r"dict\.bpe\.en\.txt exists and would change"):
+        run(f"--trainpref train --tgtdict {folder}/dict.en.txt", "-s en -t bpe.en")
+
+
 def test_dictionaries_alone():
     write("train", ["b a a"], ["c", "c"])
     folder = run("--trainpref train --validpref absent --dict-only --padding-factor 1")
