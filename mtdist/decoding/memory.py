@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -38,7 +39,8 @@ class Slicer:
         while len(batch):
             part = batch[: max(1, self._most_tokens // width)] if self._most_tokens else batch
             try:
-                result = decode(part, width)
+                with _without_onednn() if self._most_tokens else nullcontext():
+                    result = decode(part, width)
             except (MemoryError, RuntimeError) as error:
                 if not _is_out_of_memory(error):
                     raise
@@ -61,6 +63,16 @@ class Slicer:
             f"Out of memory with {sentences} sentences at once. Going on with at most "
             f"{self._most_tokens} tokens at a time; --max-tokens sets that from the start."
         )
+
+
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    """oneDNN maps new code for each shape, and once that has failed it never works again."""
+    was_enabled, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = was_enabled
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -1,6 +1,7 @@
 """Score a file of translations against a file of references, in fairseq-score's words."""
 
 import logging
+import unicodedata
 from argparse import Namespace
 from collections.abc import Iterator
 
@@ -56,4 +57,14 @@ def _why_not_comparable(hypotheses: list[str], references: list[str]) -> str | N
             f"The score is not comparable: the references hold {unknowns} unknown tokens. "
             "Score against the original references, not generate's T lines."
         )
+    if _is_composed(hypotheses) != _is_composed(references):
+        return (
+            "The score may be too low: only one file has accents that stand apart from their "
+            "letters, and those do not match. Normalise both to Unicode NFC."
+        )
     return None
+
+
+def _is_composed(lines: list[str]) -> bool:
+    loose = sum(not unicodedata.is_normalized("NFC", line) for line in lines)
+    return loose <= len(lines) // 100  # real text may hold a stray one

@@ -82,6 +82,20 @@ def test_a_data_bin_with_sentencepiece_is_scored_on_plain_text(unbroken, toy_bin
     assert run(*command, "--quiet --scoring chrf") == [f"Generate test with beam=5: {chrf}"]
 
 
+def test_a_chinese_target_is_scored_by_characters(golden, tmp_path):
+    for file in (golden / "a" / "data-bin").glob("test.*"):
+        shutil.copyfile(file, tmp_path / file.name.replace("de.", "zh."))
+    entries = "".join(f"{chr(0x4E00 + index)} 1\n" for index in range(988))
+    (tmp_path / "dict.en.txt").write_text(entries)
+    (tmp_path / "dict.zh.txt").write_text(entries)
+    flags = "--beam 1 --max-len-b 20 --remove-bpe sentencepiece --sacrebleu --path"
+    lines = run("generate", tmp_path, flags, golden / "a" / "checkpoint_last.pt")
+    hypotheses, references = (list(column(lines, kind).values()) for kind in "DT")
+    expected = corpus_bleu(hypotheses, [references], tokenize="zh")
+    assert expected.score > 5
+    assert lines[-1] == f"Generate test with beam=1: {expected}"
+
+
 @pytest.mark.parametrize(
     ("flags", "caveat"),
     [

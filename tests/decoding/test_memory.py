@@ -48,6 +48,17 @@ def test_smaller_batches_give_the_same_output(golden, limit_memory, caplog, fail
     assert "Out of memory with 24 sentences" in caplog.text
 
 
+def test_slices_do_without_onednn(golden, limit_memory):
+    def while_enabled():
+        if torch.backends.mkldnn.enabled:
+            raise RuntimeError("could not create a primitive")
+
+    limit_memory(0, while_enabled)
+    lines = run("generate", *golden_model(golden, "a"), "--beam 1 --max-len-b 3")
+    assert len(column(lines, "H")) == 50
+    assert torch.backends.mkldnn.enabled
+
+
 def test_other_errors_are_not_taken_for_a_lack_of_memory(golden, limit_memory):
     failures = limit_memory(0, lambda: torch.ones(2) @ torch.ones(3))
     with pytest.raises(RuntimeError, match="inconsistent tensor size"):

@@ -53,6 +53,13 @@ def test_text_is_read_as_everywhere_else(files, processes, tmp_path):
     assert piped.finish().stdout.splitlines()[-1] == expected
 
 
+def test_accents_that_are_spelled_unlike_get_a_warning(files, caplog):
+    run("score", *files(["Ma\u0308nner"], ["Ma\u0308nner"]))
+    assert not caplog.text
+    run("score", *files(["Ma\u0308nner"], ["M\u00e4nner"]))
+    assert "Normalise both" in caplog.text
+
+
 def test_files_that_do_not_line_up_are_refused(files):
     with pytest.raises(DataError, match=r"sys has 1 lines, but --ref .*ref has 2"):
         run("score", *files(["a"], ["a", "b"]))
