@@ -1,12 +1,15 @@
 """The command line, derived from a config's options."""
 
 import argparse
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+from typing import Any, Literal, NoReturn, TypeVar, get_origin
 
-from mtdist.config.options import Option, flag_name, options_of, suggestion
-from mtdist.config.resolve import resolve
+from mtdist.config.fairseq_flags import Entry, FairseqFlags
+from mtdist.config.options import Option, Values, as_name, flag_name, options_of, suggestion
+from mtdist.config.resolve import finish, gather
+from mtdist.config.spelling import Spellings
 from mtdist.errors import ConfigError
 
 T = TypeVar("T")
@@ -18,30 +21,64 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_flags(config_type: type[T], command: str, arguments: Sequence[str]) -> T:
-    options = options_of(config_type)
+    options, fairseq = options_of(config_type).values(), FairseqFlags(config_type)
+    spellings, notes = _all_spellings(options, fairseq.foreign.values()), list[str]()
+    if fairseq.command:
+        arguments, notes = spellings.spelled_out(arguments)
+    arguments = spellings.with_values_attached(arguments)
     # argparse has no `--switch=false`, which is how a flag overrides a config file's `true`.
-    switches = {flag_name(name): name for name, option in options.items() if option.is_switch}
-    assigned = [a for a in arguments if "=" in a and a.partition("=")[0] in switches]
+    assigned = [a for a in arguments if "=" in a and a.partition("=")[0] in spellings.switches]
 
-    parser = _parser(config_type, command)
+    parser = _parser(config_type, command, fairseq.foreign.values())
     parsed, unknown = parser.parse_known_args([a for a in arguments if a not in assigned])
+    flags = vars(parsed)
+    files = flags.pop("config", [])
+    flags |= {as_name(flag): value for flag, _, value in (a.partition("=") for a in assigned)}
+    _place_positional(options, flags)
+
+    # What is unsupported comes first, since it explains why the rest of a recipe is unknown.
+    values, fairseq_notes = gather(config_type, files, flags)
     if unknown:
-        flag = next((a for a in unknown if a.startswith("-")), "").partition("=")[0]
-        if not flag:
-            parser.error(f"Unexpected argument '{unknown[0]}'.")
-        known = [spelling for option in options.values() for spelling in _spellings(option)]
-        parser.error(f"Unknown flag {flag}.{suggestion(flag, known)}")
-
-    values = vars(parsed)
-    files = values.pop("config", [])
-    values |= {switches[flag]: value for flag, _, value in (a.partition("=") for a in assigned)}
-    if "positional" in values:
-        name = next(name for name, option in options.items() if option.flag.positional)
-        values[name] = values.pop("positional")
-    return resolve(config_type, files, values)
+        parser.error(_describe_unknown(unknown, options, spellings))
+    return finish(config_type, values, notes + fairseq_notes)
 
 
-def _parser(config_type: type, command: str) -> _Parser:
+def _place_positional(options: Collection[Option], flags: Values) -> None:
+    name = next((option.name for option in options if option.flag.positional), None)
+    if name and "positional" in flags:
+        flags[name] = flags.pop("positional")
+    for option in options:
+        # In `--remove-bpe data-bin`, the flag is bare.
+        value = flags.get(option.name)
+        if name and name not in flags and option.flag.bare and value and _is_path(value):
+            flags[name], flags[option.name] = value, option.flag.bare
+
+
+def _is_path(text: str) -> bool:
+    return text != "sentencepiece" and ("/" in text or os.path.lexists(text.partition(":")[0]))
+
+
+def _describe_unknown(unknown: list[str], options: Iterable[Option], spellings: Spellings) -> str:
+    flag = next((a for a in unknown if a.startswith("-")), "").partition("=")[0]
+    if not flag:
+        return f"Unexpected argument '{unknown[0]}'."
+    if len(candidates := spellings.completions(flag)) > 1:
+        return f"{flag} could be {' or '.join(candidates)}."
+    known = [spelling for option in options for spelling in _spellings(option)]
+    return f"Unknown flag {flag}.{suggestion(flag, known)}"
+
+
+def _all_spellings(options: Iterable[Option], foreign: Iterable[Entry]) -> Spellings:
+    switches, with_value, others = set[str](), {"--config"}, {"-h", "--help"}
+    for option in options:
+        (switches if option.is_switch else with_value).update(_spellings(option))
+        others.update(map(flag_name, option.flag.shorthands))
+    for entry in foreign:
+        (switches if entry.is_switch else with_value).add(entry.flag)
+    return Spellings(switches, with_value, others)
+
+
+def _parser(config_type: type, command: str, foreign: Iterable[Entry]) -> _Parser:
     options = options_of(config_type).values()
     positional = next((option for option in options if option.flag.positional), None)
     parser = _Parser(
@@ -49,7 +86,7 @@ def _parser(config_type: type, command: str) -> _Parser:
         usage=f"{command} {positional.name.upper() + ' ' if positional else ''}[flags]",
         description=config_type.__doc__,
         argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
+        allow_abbrev=False,  # `Spellings` does that, with a note
     )
     if positional:
         parser.add_argument("positional", nargs="?", help=argparse.SUPPRESS)
@@ -72,6 +109,10 @@ def _parser(config_type: type, command: str) -> _Parser:
             group.add_argument(
                 flag_name(value), dest=option.name, action="store_const", const=value, help=same
             )
+    for entry in foreign:
+        behaviour: dict[str, Any] = {"nargs": "?", "const": True} if entry.may_be_bare else {}
+        action = "store_true" if entry.is_switch else "store"
+        parser.add_argument(entry.flag, action=action, help=argparse.SUPPRESS, **behaviour)
     return parser
 
 
@@ -88,7 +129,7 @@ def _behaviour(option: Option) -> dict[str, Any]:
     if option.is_switch:
         return {"action": "store_true", "help": text}
     if get_origin(option.field.annotation) is Literal:
-        text += f" One of: {', '.join(get_args(option.field.annotation))}."
+        text += f" One of: {', '.join(option.choices)}."
     default = None if option.field.is_required() else option.field.default
     if default is not None:
         shown = ",".join(map(str, default)) if isinstance(default, tuple) else default

@@ -8,9 +8,9 @@ import dataclasses
 import difflib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, dataclass_transform
+from typing import Annotated, Any, TypeVar, dataclass_transform, get_args
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -52,6 +52,10 @@ class Option:
         return self.field.annotation is bool
 
     @property
+    def choices(self) -> list[str]:
+        return _literals(self.field.annotation)
+
+    @property
     def help(self) -> str:
         # pydantic reads only the docstrings in a class's own body.
         bases = (_fields(base) for base in self.section.__mro__ if dataclasses.is_dataclass(base))
@@ -88,6 +92,17 @@ def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def as_name(spelling: str) -> str:
+    return spelling.lstrip("-").replace("-", "_")
+
+
+def is_true(key: str, value: object) -> bool:
+    try:
+        return pydantic.TypeAdapter(bool).validate_python(value)
+    except pydantic.ValidationError:
+        raise ConfigError(f"{flag_name(as_name(key))} {value}: should be true or false.") from None
+
+
 def options_of(config_type: type) -> dict[str, Option]:
     """Every option of a config, its sections' included, in the order of declaration."""
     options = {}
@@ -100,21 +115,27 @@ def options_of(config_type: type) -> dict[str, Option]:
     return options
 
 
-def canonical(config_type: type, values: Mapping[str, Any], origin: str) -> Values:
-    """Key `values` by option name, whichever of an option's spellings they use."""
+def names_by_spelling(config_type: type) -> dict[str, str]:
     options = options_of(config_type)
-    names = {_as_name(alias): o.name for o in options.values() for alias in o.flag.aliases}
-    names |= {name: name for name in options}
+    names = {as_name(alias): o.name for o in options.values() for alias in o.flag.aliases}
+    return names | {name: name for name in options}
+
+
+def canonical(
+    config_type: type, values: Mapping[str, Any], origin: str, foreign: Collection[str] = ()
+) -> Values:
+    """Key `values` by option name, whichever spelling they use. `foreign` names pass as well."""
+    options, names = options_of(config_type), names_by_spelling(config_type)
     shorthands = {value: o.name for o in options.values() for value in o.flag.shorthands}
     result, keys = {}, dict[str, str]()
     for key, value in values.items():
-        spelling = _as_name(key)
-        if spelling in names:
-            name = names[spelling]
+        spelling = as_name(key)
+        if spelling in names or spelling in foreign:
+            name = names.get(spelling, spelling)
         elif spelling not in shorthands:
             known = (name.replace("_", "-") for name in [*names, *shorthands])
             raise ConfigError(f"{origin}: unknown key '{key}'.{suggestion(key, known)}")
-        elif _is_true(key, value):
+        elif is_true(key, value):
             name, value = shorthands[spelling], spelling
         else:
             continue
@@ -180,15 +201,10 @@ def _section_type(field: FieldInfo) -> type | None:
     return kind if isinstance(kind, type) and dataclasses.is_dataclass(kind) else None
 
 
-def _as_name(spelling: str) -> str:
-    return spelling.lstrip("-").replace("-", "_")
-
-
-def _is_true(key: str, value: object) -> bool:
-    try:
-        return pydantic.TypeAdapter(bool).validate_python(value)
-    except pydantic.ValidationError:
-        raise ConfigError(f"{flag_name(_as_name(key))} {value}: should be true or false.") from None
+def _literals(annotation: object) -> list[str]:
+    if isinstance(annotation, str):
+        return [annotation]
+    return [word for part in get_args(annotation) for word in _literals(part)]
 
 
 def _explain(error: Mapping[str, Any], values: Mapping[str, Any]) -> str:

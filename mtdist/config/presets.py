@@ -1,5 +1,6 @@
 """fairseq's `--arch` presets, as differences from the defaults in `ModelConfig`."""
 
+from mtdist.config.model import ModelConfig
 from mtdist.config.options import Values, suggestion
 from mtdist.errors import ConfigError
 
@@ -37,7 +38,13 @@ def with_preset(values: Values) -> Values:
         )
     merged = PRESETS[arch] | given
     # As in fairseq, the decoder's widths follow the encoder's; its depth and heads do not.
-    for width in ("embed_dim", "ffn_embed_dim"):
-        if f"encoder_{width}" in merged:
-            merged.setdefault(f"decoder_{width}", merged[f"encoder_{width}"])
+    for size in ("embed_dim", "ffn_embed_dim"):
+        if f"encoder_{size}" in merged:
+            merged.setdefault(f"decoder_{size}", merged[f"encoder_{size}"])
+    width = merged.get("decoder_embed_dim", ModelConfig.decoder_embed_dim)
+    if str(merged.get("decoder_output_dim", width)) != str(width):
+        raise ConfigError(
+            f"--decoder-output-dim {merged['decoder_output_dim']} is not supported: the output "
+            f"layer is as wide as the decoder, which has --decoder-embed-dim {width}."
+        )
     return merged

@@ -1,10 +1,12 @@
 """Precedence: defaults, then the `--arch` preset, then config files in order, then flags."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mtdist.config.fairseq_flags import FairseqFlags
 from mtdist.config.model import ModelConfig
 from mtdist.config.options import Values, build, canonical, options_of
 from mtdist.config.presets import PRESETS, with_preset
@@ -12,13 +14,35 @@ from mtdist.config.train import TrainConfig
 from mtdist.config.yaml_files import read_config_file
 
 T = TypeVar("T")
+logger = logging.getLogger(__name__)
 
 
 def resolve(config_type: type[T], files: Iterable[Path], flags: Mapping[str, Any]) -> T:
+    values, notes = gather(config_type, files, flags)
+    return finish(config_type, values, notes)
+
+
+def finish(config_type: type[T], values: Values, notes: Iterable[str]) -> T:
+    config = build(config_type, values)
+    for note in notes:
+        # Until a program sets up logging, warnings go to standard error.
+        logger.warning("note: %s", note)
+    return config
+
+
+def gather(
+    config_type: type, files: Iterable[Path], flags: Mapping[str, Any]
+) -> tuple[Values, list[str]]:
+    """The value of each option that is set, not yet validated, and notes on fairseq's flags."""
+    fairseq = FairseqFlags(config_type)
+    sources = [*((str(path), read_config_file(path)) for path in files), ("options", flags)]
+    # First, because a recipe for another model is full of keys that nothing here knows.
+    fairseq.refuse_unsupported(*(source for _, source in sources))
     values: Values = {}
-    for path in files:
-        values |= read_config_file(config_type, path)
-    values |= canonical(config_type, flags, "options")
+    for origin, source in sources:
+        later = canonical(config_type, source, origin, fairseq.foreign)
+        values = {name: value for name, value in values.items() if name not in later} | later
+    values, notes = fairseq.rewrite(values)
     restores = values.get("restore_file") or values.get("finetune_from_model")
     if restores and values.get("arch") not in PRESETS:
         # A fork's own preset is only a name here, and the checkpoint knows what it stands for.
@@ -26,7 +50,7 @@ def resolve(config_type: type[T], files: Iterable[Path], flags: Mapping[str, Any
         values["inherit_options"] = values.get("inherit_options") or left_open or None
     elif "arch" in options_of(config_type):
         values = with_preset(values)
-    return build(config_type, values)
+    return values, notes
 
 
 def load_config(*files: str | os.PathLike[str], **options: Any) -> TrainConfig:

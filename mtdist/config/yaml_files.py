@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from mtdist.config.options import Values, canonical, flatten
+from mtdist.config.options import Values, flatten
 from mtdist.errors import ConfigError
 
 
@@ -36,7 +36,7 @@ class _TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_config_file(config_type: type, path: Path) -> Values:
+def read_config_file(path: Path) -> Values:
     try:
         document = yaml.load(_read_text(path), _TextLoader)
     except yaml.MarkedYAMLError as error:
@@ -50,7 +50,7 @@ def read_config_file(config_type: type, path: Path) -> Values:
         return {}
     if not isinstance(document, dict):
         raise ConfigError(f"{path} should hold 'flag-name: value' lines, such as 'lr: 5e-4'.")
-    return canonical(config_type, {str(key): value for key, value in document.items()}, str(path))
+    return {str(key): value for key, value in document.items()}
 
 
 def config_as_yaml(config: object) -> str:

@@ -73,12 +73,13 @@ def test_fairseqs_spellings():
     assert (config.optimization.adam_betas, config.optimization.weight_decay) == ((0.9, 0.98), 1e-4)
     assert (config.batches.batch_size, config.batches.token_limit) == (32, None)
     assert config.device.precision == "fp16"
-    assert (config.validation.search.beam, config.validation.eval_bleu_remove_bpe) == (4, "@@ ")
+    scoring = config.validation.scoring
+    assert (scoring.search.beam, scoring.eval_bleu_remove_bpe) == (4, "@@ ")
 
 
 def test_yaml_values_are_read_by_the_options_type(yaml_file):
     config = parse("--config", yaml_file("lr: 5e-4\nsource-lang: no\nbf16: true\nmax-tokens: ~"))
-    assert config.optimization.lr == (0.0005,)
+    assert config.optimization.schedule.lr == (0.0005,)
     assert (config.data_bin.source_lang, config.device.precision) == ("no", "bf16")
     assert config.batches.token_limit == 4096
 
@@ -86,8 +87,8 @@ def test_yaml_values_are_read_by_the_options_type(yaml_file):
 def test_what_a_shell_or_a_bare_flag_would_have_done_works_in_a_file(yaml_file):
     config = parse("--config", yaml_file("save-dir: ~/run\neval-bleu-remove-bpe: true"))
     assert config.checkpoints.save_dir == Path.home() / "run"
-    assert config.validation.eval_bleu_remove_bpe == "@@ "
-    assert parse("--eval-bleu-remove-bpe", "none").validation.eval_bleu_remove_bpe is None
+    assert config.validation.scoring.eval_bleu_remove_bpe == "@@ "
+    assert parse("--eval-bleu-remove-bpe", "none").validation.scoring.eval_bleu_remove_bpe is None
 
 
 @pytest.mark.parametrize(("rate", "megabits"), [("800", 800), ("10Gbit", 1e4), ("1.5GB/s", 12e3)])
@@ -104,14 +105,14 @@ def test_a_resolved_config_reads_back_the_same(yaml_file):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--warmup-update 5", "Unknown flag --warmup-update. Did you mean '--warmup-updates'?"),
+        ("--warmup-upates 5", "Unknown flag --warmup-upates. Did you mean '--warmup-updates'?"),
         ("more-data", "Unexpected argument 'more-data'"),
         ("--max-tokens", "--max-tokens: expected one argument"),
         ("--max-tokens many", "--max-tokens 'many': should be a valid integer"),
         ("--dropout 1", "--dropout '1': should be less than 1"),
         ("--lr nan", "--lr 'nan': should be a finite number"),
         ("--arch fconv_wmt_en_de", "--arch fconv_wmt_en_de is not supported"),
-        ("--optimizer nag", "--optimizer 'nag': should be 'adam'"),
+        ("--optimizer nag", "--optimizer nag is not supported: mtdist has adam."),
         ("--encoder-attention-heads 7", "--encoder-embed-dim 512 cannot be split"),
         ("--share-all-embeddings --decoder-embed-dim 64", "needs one width"),
         ("--best-checkpoint-metric bleu", "needs --eval-bleu"),
