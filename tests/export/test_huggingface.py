@@ -85,9 +85,13 @@ def test_every_kind_of_model_scores_as_it_does_here(model_type, options, tmp_pat
         assert found.tolist() == pytest.approx(expected, abs=1e-4)
 
     inputs = tokenizer(sentences, return_tensors="pt", padding=True)
-    generated = model.generate(**inputs, num_beams=1, max_length=8)[:, 1:].tolist()
-    best = our_best(checkpoint, sources, beam=1, max_len_b=6)
-    assert [ids[: ids.index(EOS) + 1] for ids in generated] == [h.tokens for h in best]
+    details = {"return_dict_in_generate": True, "output_logits": True}
+    output = model.generate(**inputs, num_beams=1, max_length=8, **details)
+    steps = torch.stack(output.logits, dim=1).log_softmax(-1)
+    for row, best in enumerate(our_best(checkpoint, sources, beam=1, max_len_b=6)):
+        assert output.sequences[row, 1 : len(best.tokens) + 1].tolist() == best.tokens
+        found = steps[row, range(len(best.tokens)), best.tokens]
+        assert found.tolist() == pytest.approx(best.log_probabilities, abs=1e-4)
 
 
 @pytest.mark.parametrize(

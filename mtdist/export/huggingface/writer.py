@@ -60,4 +60,5 @@ def _usage(job: Job, *, tokenizer_segments: bool) -> Usage:
             target_folder=TARGET_FOLDER, segmentation=segmentation
         )
     loading = _LOADING.format(imports="\n".join(imports), folder=str(job.config.output))
-    return Usage(["'transformers>=5'", "torch", *packages], loading + translating)
+    # Early 5.x versions lose FSMT's positions when they decode with a cache.
+    return Usage(["'transformers>=5.18'", "torch", *packages], loading + translating)
