@@ -37,7 +37,7 @@ def write_data(folder: Path) -> None:
 
 
 def peak_megabytes(command: str, folder: Path) -> float:
-    """In a process of its own, since the kernel keeps one maximum for all of a process's children."""
+    """Run in a process of its own: the kernel keeps one maximum for all of a process's children."""
     subprocess.run([*MTDIST, *command.split()], cwd=folder, check=True, stdout=subprocess.DEVNULL)
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
 

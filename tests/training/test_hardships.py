@@ -27,7 +27,7 @@ def roomy(run_once):
     ("memory", "flags", "restarts_from"),
     [
         ({"during": "forward"}, (), 0),
-        ({"during": "backward", "after_passes": 13}, (), 8),
+        ({"during": "backward", "after_passes": 10}, (), 8),
         ({"during": "backward"}, ("--ddp-backend", "fully_sharded"), 0),
         ({"during": "validation"}, (), 0),
     ],
