@@ -51,7 +51,7 @@ def test_node0_goes_on_alone_and_takes_its_peer_back(runs, unbroken):
     nodes = runs.pair(
         *ELASTIC,
         env=(
-            inject(step="await regroup", at_updates=[18], once=True),
+            inject(step="await regroup", at_updates=[18]),
             inject(step="hang", at_updates=[12]),
         ),
     )

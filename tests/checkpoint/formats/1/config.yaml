@@ -1,0 +1,16 @@
+data: data-bin
+arch: transformer_tiny
+encoder-layers: 1
+decoder-layers: 1
+encoder-embed-dim: 16
+encoder-ffn-embed-dim: 16
+share-all-embeddings: true
+dropout: 0
+label-smoothing: 0.1
+lr: 0.02
+batch-size: 10
+required-batch-size-multiple: 1
+max-update: 126
+log-interval: 1
+precision: fp32
+cpu: true
