@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from mtdist.errors import ConfigError, DataError, MtdistError, describe_os_error
 from mtdist.version import __version__
@@ -44,16 +45,23 @@ def main() -> None:
         _dispatch(arguments)
         sys.stdout.flush()
     except MtdistError as error:
-        print(f"mtdist: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)
+        _exit(error.exit_code, str(error))
     except KeyboardInterrupt as interrupt:
-        sys.exit(128 + (interrupt.args[0] if interrupt.args else signal.SIGINT))
+        _exit(128 + (interrupt.args[0] if interrupt.args else signal.SIGINT))
     except BrokenPipeError:  # as in `mtdist generate | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
+        _exit(128 + signal.SIGPIPE)
     except OSError as error:
-        print(f"mtdist: {describe_os_error(error)}.", file=sys.stderr)
-        sys.exit(DataError.exit_code)
+        _exit(DataError.exit_code, f"{describe_os_error(error)}.")
+
+
+def _exit(exit_code: int, message: str = "") -> NoReturn:
+    """With this code, even if the terminal or the pipe is gone."""
+    for stream, text in ((sys.stdout, ""), (sys.stderr, message and f"mtdist: {message}\n")):
+        try:
+            print(text, end="", file=stream, flush=True)
+        except OSError:  # or Python would try once more, and exit with 120
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(exit_code)
 
 
 def _dispatch(arguments: list[str]) -> None:
