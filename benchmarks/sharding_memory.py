@@ -48,7 +48,10 @@ def main() -> None:
     parser.add_argument("--precision", default="auto")
     arguments = parser.parse_args()
     train = f"{TRAIN} --max-tokens {arguments.max_tokens} --precision {arguments.precision}"
-    with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        ProcessPoolExecutor(1, max_tasks_per_child=1) as pool,
+    ):
         write_data(Path(name))
         peaks = []
         for way, flags in WAYS.items():

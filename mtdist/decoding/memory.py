@@ -1,7 +1,6 @@
 """Decoding a batch in slices, once it has proved too large for the memory."""
 
 import logging
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TypeVar
@@ -10,16 +9,11 @@ import torch
 
 from mtdist.data.indexed import Indices
 from mtdist.errors import ConfigError
+from mtdist.model.device import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-# Only torch's CUDA allocator has an exception of its own. The others are torch's on the host,
-# the CUDA driver's, cuBLAS's, C++'s and oneDNN's.
-_ALLOCATION_FAILURE = re.compile(
-    r"DefaultCPUAllocator|out of memory|ALLOC_FAILED|bad_alloc|could not \w+ a primitive$"
-)
 
 
 class SentenceTooLargeError(ConfigError):
@@ -42,7 +36,7 @@ class Slicer:
                 with _without_onednn() if self._most_tokens else nullcontext():
                     result = decode(part, width)
             except (MemoryError, RuntimeError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
             else:
                 yield part, result
@@ -73,8 +67,3 @@ def _without_onednn() -> Iterator[None]:
         yield
     finally:
         torch.backends.mkldnn.enabled = was_enabled
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    is_named = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return is_named or bool(_ALLOCATION_FAILURE.search(str(error)))

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from mtdist.text.dictionary import PAD
 
+# oneDNN generates code for each new shape, which takes longer than a small product does.
+_MIN_ONEDNN_PRODUCT = 2**24
+
 
 @cache
 def _onednn_beats_mkl() -> bool:
@@ -28,8 +31,11 @@ def _is_eager_cpu(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling()
 
 
-def _wants_onednn(x: Tensor) -> bool:
-    return _is_eager_cpu(x) and x.dtype == torch.float32 and _onednn_beats_mkl()
+def _wants_onednn(x: Tensor, outputs: int) -> bool:
+    """For the product of `x` with a matrix of so many output columns."""
+    if not (_is_eager_cpu(x) and x.dtype == torch.float32 and torch.backends.mkldnn.enabled):
+        return False
+    return x.numel() * outputs >= _MIN_ONEDNN_PRODUCT and _onednn_beats_mkl()
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -39,7 +45,7 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for two matrices, outside autograd."""
-    if not _wants_onednn(a):
+    if not _wants_onednn(a, b.size(1)):
         return a @ b
     # oneDNN copies a transposed left side, so let that be the smaller of the two.
     if not a.is_contiguous() and b.numel() < a.numel():
@@ -63,7 +69,7 @@ class Linear(nn.Linear):
     """For [rows, features] input."""
 
     def forward(self, x: Tensor) -> Tensor:
-        project = _OneDnnLinear.apply if _wants_onednn(x) else F.linear
+        project = _OneDnnLinear.apply if _wants_onednn(x, self.out_features) else F.linear
         result: Tensor = project(x, self.weight, self.bias)
         return result
 

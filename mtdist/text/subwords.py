@@ -12,6 +12,7 @@ from mtdist.config.preprocess import SubwordConfig
 from mtdist.errors import ConfigError, DataError
 
 WORD_START = "\u2581"
+_WORD_BOUNDARIES = {"sentencepiece": WORD_START, "wordpiece": "_", "letter": "|", "_EOW": "_EOW"}
 
 # Unigram training sums floats in an order that depends on the thread count. A fixed count lets
 # every node make the same model from the same text.
@@ -61,9 +62,9 @@ class SubwordModel:
             raise _training_error(str(error), config) from None
         return cls(model.getvalue())
 
-    def split(self, sentences: Sequence[str], threads: int = 1) -> list[list[str]]:
+    def split(self, sentences: Sequence[str]) -> list[list[str]]:
         """A character that has no piece comes back as itself."""
-        return list(self._processor.encode(list(sentences), out_type=str, num_threads=threads))
+        return list(self._processor.encode(list(sentences), out_type=str, num_threads=1))
 
     def join(self, pieces: Sequence[str]) -> str:
         # sentencepiece would turn "<unk>" into " ?? ", but passes through what it does not know.
@@ -99,8 +100,10 @@ def marking_of(symbols: Sequence[str]) -> str | None:
 
 def remove_marks(text: str, mark: str) -> str:
     """Join space-separated subwords, as fairseq's `--remove-bpe MARK` does."""
-    if mark == "sentencepiece":
-        return text.replace(" ", "").replace(WORD_START, " ").strip()
+    if boundary := _WORD_BOUNDARIES.get(mark):
+        return text.replace(" ", "").replace(boundary, " ").strip()
+    if mark == "silence":
+        return " ".join(text.replace("<SIL>", "").split())
     continuation = "@@ " if mark == "subword_nmt" else mark
     return (text + " ").replace(continuation, "").rstrip()
 

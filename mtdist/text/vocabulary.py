@@ -16,8 +16,9 @@ class Vocabulary:
     subwords: SubwordModel | None = None
     """Without it, text is split at spaces."""
 
-    def encode(self, sentences: Sequence[str], threads: int = 1) -> list[list[int]]:
-        return [self.dictionary.encode(s) for s in split(sentences, self.subwords, threads)]
+    def encode(self, sentences: Sequence[str]) -> list[list[int]]:
+        split = self.subwords.split(sentences) if self.subwords else map(str.split, sentences)
+        return [self.dictionary.encode(symbols) for symbols in split]
 
     def as_symbols(
         self, ids: Iterable[int], remove_bpe: str | None = None, unknown: str = "<unk>"
@@ -62,9 +63,3 @@ class VocabularyPair(NamedTuple):
                     f"{checkpoint} and the data have different [{mine.language}] sentencepiece "
                     "models.\nPreprocess with the model's own --spm-model."
                 )
-
-
-def split(
-    sentences: Sequence[str], subwords: SubwordModel | None, threads: int = 1
-) -> list[list[str]]:
-    return subwords.split(sentences, threads) if subwords else [s.split() for s in sentences]

@@ -76,6 +76,7 @@ def test_either_matrix_library(monkeypatch, use_onednn):
     if use_onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(mtdist.model.cpu_kernels, "_onednn_beats_mkl", lambda: use_onednn)
+    monkeypatch.setattr(mtdist.model.cpu_kernels, "_MIN_ONEDNN_PRODUCT", 0)
     assert_equals_plain_model(random_model())
 
 
