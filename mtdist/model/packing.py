@@ -6,7 +6,7 @@ for a size and never waited for.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +22,8 @@ FIRST_POSITION = PAD + 1  # fairseq numbers positions from here
 ROW_MULTIPLE = 64
 
 
-class _RowMap(NamedTuple):
+@dataclass(frozen=True)  # the compiler would look at every field of a tuple
+class _RowMap:
     sources: Tensor
     """For each output row, the input row to copy."""
     holes: Tensor

@@ -31,6 +31,12 @@ def test_every_mix_gives_one_processs_losses(runs):
     # An epoch's last update has three micro-batches of four, and the tied matrix is clipped too.
     flags = ("--max-update", 5, "--clip-norm", 0.5)
     program = (sys.executable, "-m", "tests.training.mixes_worker", runs.data, "--config", RECIPE)
+    # This goes first, so that the two ranks find the kernels in torch's cache.
+    compiled = runs.alone(*flags, "--update-freq", 4, *NO_DROPOUT, "--compile", save_dir="compiled")
+    runs.alone(*flags, "--update-freq", 4, save_dir="dropout").finish()
+    runs.alone(*flags, "--update-freq", 4, *NO_DROPOUT, save_dir="none").finish()
+    compiled.finish(seconds=500)
+    assert_same_losses(runs.folder / "compiled", runs.folder / "none")
     mixes = runs.processes.start(
         *program,
         *flags,
@@ -40,9 +46,7 @@ def test_every_mix_gives_one_processs_losses(runs):
         2,
         env={"PYTHONPATH": str(ROOT)},
     )
-    runs.alone(*flags, "--update-freq", 4, save_dir="dropout").finish()
-    runs.alone(*flags, "--update-freq", 4, *NO_DROPOUT, save_dir="none").finish()
-    assert "without --compile" not in mixes.finish(seconds=1100).stdout
+    assert "without --compile" not in mixes.finish(seconds=600).stdout
     assert [r["bsz"] for r in records(runs.folder / "none", "train_inner")] == [80, 80, 80, 60, 80]
     assert any(record["clip"] for record in records(runs.folder / "none", "train_inner"))
     for mix in MIXES:
