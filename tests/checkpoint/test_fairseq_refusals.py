@@ -97,7 +97,7 @@ def test_no_weight_is_passed_over(saved, load, name, message):
 
 
 def test_another_architecture_is_named(saved, load):
-    saved["cfg"]["model"].arch = "fconv_iwslt_de_en"
+    vars(saved["cfg"]["model"]).update(arch="fconv_iwslt_de_en", adaptive_softmax_cutoff="9")
     saved["model"] = {"encoder.convolutions.0.weight_v": torch.ones(3)}
     with pytest.raises(DataError, match="uses --arch fconv_iwslt_de_en"):
         load(saved)

@@ -53,8 +53,6 @@ def stored_flags(saved: Values) -> Values:
 
 def missing_feature(flags: Values) -> str | None:
     """What these flags ask of the model that ours does not have."""
-    if (task := flags.get("task", "translation")) != "translation":
-        return f"--task {task}"
     for name, feature in _MISSING_FEATURES.items():
         if flags.get(name):
             return f"{feature} ({flag_name(name)})"

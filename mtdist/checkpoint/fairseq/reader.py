@@ -84,10 +84,12 @@ class FairseqFile:
         return str(self._flags.get("arch", "transformer"))
 
     def _require_transformer(self) -> None:
-        if feature := missing_feature(self._flags):
-            raise self._unsupported(feature)
+        if (task := self._flags.get("task", "translation")) != "translation":
+            raise self._unsupported(f"--task {task}")
         if not any(name.startswith("encoder.layers.0.self_attn.") for name in self._stored):
             raise self._unsupported(f"--arch {self._arch}")
+        if feature := missing_feature(self._flags):
+            raise self._unsupported(feature)
         for name, feature in _FEATURES_BY_WEIGHT.items():
             if name in self._stored:
                 raise self._unsupported(feature)
