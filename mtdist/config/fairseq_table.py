@@ -222,7 +222,7 @@ _DECODING = [
         "iter-decode-force-max-iter iter-decode-max-iter=* iter-decode-with-beam=* print-step "
         "iter-decode-with-external-reranker retain-iter-history retain-dropout-modules=*",
         "it tunes a kind of search that is not in use"),
-    Idle(_DECODE, "no-beamable-mm no-early-stop no-seed-provided", "fairseq ignores it too"),
+    Idle(_DECODE, "no-beamable-mm no-early-stop no-seed-provided", "nor has it any in fairseq"),
     Idle(_MODEL,
         "bpe-add-prefix-space bpe-cased bpe-merges=* bpe-vocab=* bpe-vocab-file=* "
         "gpt2-encoder-json=* gpt2-vocab-bpe=* sentencepiece-alpha=* sentencepiece-model-path=*",
