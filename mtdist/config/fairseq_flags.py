@@ -140,10 +140,8 @@ class FairseqFlags:
         if self.command and name in FEWER_CHOICES and name in self._options:
             choices = self._options[name].choices
             if value not in choices:
-                advice = f" {FEWER_CHOICES[name]}." if FEWER_CHOICES[name] else ""
-                return (
-                    f"mtdist has {', '.join(choices)}.{suggestion(str(value), choices) or advice}"
-                )
+                advice = suggestion(str(value), choices) or f" {FEWER_CHOICES[name]}"
+                return f"mtdist has only {', '.join(choices)}.{advice}".rstrip()
         return None
 
 

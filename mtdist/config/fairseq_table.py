@@ -300,15 +300,15 @@ RULES: list[Rule] = [
 
 # Options of ours for which fairseq has more choices, each with any advice on doing without.
 FEWER_CHOICES = {
-    "task": "It trains one language pair",
-    "optimizer": "With it, set --lr anew: about 5e-4, with --lr-scheduler inverse_sqrt",
+    "task": "It trains one language pair.",
+    "optimizer": "With it, set --lr anew: about 5e-4, with --lr-scheduler inverse_sqrt.",
     "criterion": "",
     "lr_scheduler": "",
     "best_checkpoint_metric": "",
-    "ddp_backend": "On a slow link, raise --update-freq",
-    "bpe": "Split the input beforehand, and drop the flag",
-    "tokenizer": "Tokenise the input beforehand, and drop the flag",
+    "ddp_backend": "On a slow link, raise --update-freq.",
+    "bpe": "Split the input beforehand, and drop the flag.",
+    "tokenizer": "Tokenise the input beforehand, and drop the flag.",
     "eval_bleu_detok": "",
-    "scoring": "For another score, pass the D lines to its own tool",
-    "sacrebleu_tokenizer": "For another, pass the D lines to the sacrebleu command",
+    "scoring": "For another score, pass the D lines to its own tool.",
+    "sacrebleu_tokenizer": "For another, pass the D lines to the sacrebleu command.",
 }

@@ -112,7 +112,7 @@ def test_a_resolved_config_reads_back_the_same(yaml_file):
         ("--dropout 1", "--dropout '1': should be less than 1"),
         ("--lr nan", "--lr 'nan': should be a finite number"),
         ("--arch fconv_wmt_en_de", "--arch fconv_wmt_en_de is not supported"),
-        ("--optimizer nag", "--optimizer nag is not supported: mtdist has adam."),
+        ("--optimizer nag", "--optimizer nag is not supported: mtdist has only adam."),
         ("--encoder-attention-heads 7", "--encoder-embed-dim 512 cannot be split"),
         ("--share-all-embeddings --decoder-embed-dim 64", "needs one width"),
         ("--best-checkpoint-metric bleu", "needs --eval-bleu"),
