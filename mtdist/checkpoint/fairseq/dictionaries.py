@@ -26,7 +26,7 @@ class DictionaryClues:
         source, target = (a or stored for a, stored in zip(asked, self.languages, strict=True))
         pairs = self._directions(folder, source, target)
         if not pairs:
-            files = " and ".join(f"dict.{code or 'LANG'}.txt" for code in (source, target))
+            files = f"dict.{source or 'SOURCE'}.txt and dict.{target or 'TARGET'}.txt"
             raise DataError(
                 f"{self.path} is a fairseq checkpoint, which holds no dictionaries, and {folder} "
                 f"lacks {files}.\nName the data-bin that it was trained on, or copy them there."
