@@ -60,17 +60,27 @@ def agenda_after_step(
 def limit_reached(
     limits: OptimizationConfig, progress: Progress, *, ends_epoch: bool = False
 ) -> str | None:
-    """The limit, if any, that forbids another update. `ends_epoch`: the next has yet to begin."""
+    """The limit, if any, that forbids another update, in the words that scripts look for.
+
+    `ends_epoch`: the next epoch has yet to begin.
+    """
+    due_to = "Stopping training due to"
     updates, hours = progress.num_updates, progress.seconds / 3600
     if 0 < limits.max_update <= updates:
-        return f"num_updates: {updates} >= max_update: {limits.max_update}"
+        return f"{due_to} num_updates: {updates} >= max_update: {limits.max_update}"
     if 0 < limits.max_epoch <= (epochs := progress.epoch - 1 + ends_epoch):
-        return f"epoch: {epochs} >= max_epoch: {limits.max_epoch}"
+        return f"{due_to} epoch: {epochs} >= max_epoch: {limits.max_epoch}"
     if 0 < limits.stop_time_hours < hours:
-        return f"cumulative_training_time: {hours:.3g} > stop_time_hours: {limits.stop_time_hours}"
+        return (
+            f"{due_to} cumulative_training_time: {hours:.3g} > "
+            f"stop_time_hours: {limits.stop_time_hours} hour(s)"
+        )
     if progress.best and 0 < limits.patience <= progress.best.validations_since:
-        return f"patience: valid performance hasn't improved for last {limits.patience} runs"
+        return f"early stop since valid performance hasn't improved for last {limits.patience} runs"
     is_between_epochs = ends_epoch or (updates and not progress.next_micro_batch)
     if is_between_epochs and (rate := learning_rate(limits, progress)) <= limits.lowest_useful_rate:
-        return f"lr: {rate:g} <= stop_min_lr: {limits.lowest_useful_rate:g}"
+        return (
+            f"stopping training because current learning rate ({rate:g}) is smaller than or equal "
+            f"to minimum learning rate (--stop-min-lr={limits.lowest_useful_rate:g})"
+        )
     return None

@@ -55,7 +55,7 @@ class Run:
         while not (limit := self._limit_reached()):
             self._train_epoch()
         self.saver.finish()
-        logger.info("Stopping training due to %s", limit)
+        logger.info(limit)
         logger.info("done training in %.1f seconds", self.reporter.wall_seconds)
 
     def _train_epoch(self) -> None:

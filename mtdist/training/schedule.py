@@ -14,8 +14,7 @@ def learning_rate(config: OptimizationConfig, progress: Progress) -> float:
     if scheduler == "fixed":
         return _fixed(schedule, progress.epoch) * min(1, (done + 1) / (warmup or 1))
     if scheduler == "polynomial_decay" and warmup and done <= warmup:
-        # fairseq gives the first update the rate of the second.
-        return peak * max(1, done) / warmup
+        return peak * done / warmup
     floor = (schedule.min_lr or 0) if scheduler == "cosine" else 0
     if done < warmup:
         start = floor if schedule.warmup_init_lr < 0 else schedule.warmup_init_lr

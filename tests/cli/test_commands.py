@@ -28,7 +28,7 @@ def test_each_command_has_a_dashed_name_and_helps_without_torch(processes, comma
     ("command", "exit_code", "message"),
     [
         ("train", 2, "--data is required"),
-        ("train {data} --learning-rat 1", 2, "Did you mean '--learning-rate'"),
+        ("train {data} --lerning-rate 1", 2, "Did you mean '--learning-rate'"),
         ("train {data} --encoder-embed-dim 100", 2, "cannot be split"),
         ("train {data} --distributed-world-size 2 --socket-ifname nosuch", 2, "matches nothing"),
         ("train nowhere", 3, "no data-bin folder at nowhere"),

@@ -40,7 +40,7 @@ def test_cosine_with_growing_and_shrinking_periods():
 def test_polynomial_decay():
     options = {"lr": 1, "warmup_updates": 4, "max_update": 14, "end_learning_rate": 0.2, "power": 2}
     found = rates([0, 1, 4, 9, 14, 99], lr_scheduler="polynomial_decay", **options)
-    assert found == pytest.approx([0.25, 0.25, 1, 0.4, 0.2, 0.2])
+    assert found == pytest.approx([0, 0.25, 1, 0.4, 0.2, 0.2])
 
 
 def test_a_plateau_shrinks_the_rate_until_the_old_min_lr_stops_the_run():
@@ -52,7 +52,7 @@ def test_a_plateau_shrinks_the_rate_until_the_old_min_lr_stops_the_run():
         note_epoch_score(config.schedule, progress, Score("loss", loss, False, ""))
         found.append(learning_rate(config, progress))
     assert found == pytest.approx([1, 1, 1, 0.1, 0.1, 0.1, 0.01])
-    assert "stop_min_lr" in limit_reached(config, progress)
+    assert "--stop-min-lr=0.02" in limit_reached(config, progress)
 
 
 @pytest.mark.parametrize("scheduler", ["cosine", "polynomial_decay"])
