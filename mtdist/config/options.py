@@ -4,10 +4,15 @@ A config is a frozen dataclass whose fields are options or further sections. Opt
 unique across a config's sections, because flags and YAML keys have one flat namespace.
 """
 
+import ast
 import dataclasses
 import difflib
+import functools
+import inspect
+import itertools
 import os
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, dataclass_transform, get_args
@@ -57,10 +62,8 @@ class Option:
 
     @property
     def help(self) -> str:
-        # pydantic reads only the docstrings in a class's own body.
-        bases = (_fields(base) for base in self.section.__mro__ if dataclasses.is_dataclass(base))
-        texts = (fields[self.name].description for fields in bases if self.name in fields)
-        return " ".join(next(filter(None, texts), "").split())
+        bases = filter(dataclasses.is_dataclass, self.section.__mro__)
+        return next(filter(None, (_docstrings(base).get(self.name) for base in bases)), "")
 
 
 def _split_commas(value: object) -> object:
@@ -82,9 +85,7 @@ PER_NODE = Flag(per_node=True)
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def section(cls: type[T]) -> type[T]:
     """Make a validated, frozen dataclass. The docstring under each field is its help text."""
-    rules = pydantic.ConfigDict(
-        use_attribute_docstrings=True, extra="forbid", validate_default=True, allow_inf_nan=False
-    )
+    rules = pydantic.ConfigDict(extra="forbid", validate_default=True, allow_inf_nan=False)
     return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=rules)  # type: ignore[return-value]
 
 
@@ -194,6 +195,24 @@ _PLAIN: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(Any)
 
 def _fields(config_type: Any) -> dict[str, FieldInfo]:
     return dict(config_type.__pydantic_fields__)
+
+
+@functools.cache
+def _docstrings(config_type: type) -> dict[str, str]:
+    """By field. pydantic can read them too, but would parse the source at every start."""
+    statements = _classes_in(config_type.__module__)[config_type.__name__].body
+    texts = {}
+    for pair in itertools.pairwise(statements):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                texts[name] = " ".join(text.split())
+    return texts
+
+
+@functools.cache
+def _classes_in(module: str) -> dict[str, ast.ClassDef]:
+    tree = ast.parse(inspect.getsource(sys.modules[module]))
+    return {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
 
 
 def _section_type(field: FieldInfo) -> type | None:
