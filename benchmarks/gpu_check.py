@@ -103,6 +103,20 @@ class GpuCheck:
         require(start["backend"] == "gloo" and "NCCL error" in start["reason"], finding)
         return f"{finding}\n{self._compare_with_cpu('gloo', 'fp32')}"
 
+    def offloading_and_checkpointing_follow_the_cpu(self) -> str:
+        flags = "--precision fp32 --update-freq 2 --cpu-offload --checkpoint-activations"
+        self._run(f"{SHORT_RUN} {flags} --save-dir offloaded")
+        return self._compare_with_cpu("offloaded", "fp32")
+
+    def sharding_follows_the_cpu(self) -> str:
+        """Over gloo too, where saving and validating must do without the coalesced all-gather."""
+        findings, sharded = [], f"{SHORT_RUN} --precision fp32 --ddp-backend fully_sharded"
+        for backend, flags in (("nccl", "--checkpoint-activations"), ("gloo", "--cpu-offload")):
+            command = f"{sharded} {flags} --distributed-backend {backend} --no-fallback"
+            self._run_pair(f"{command} --save-dir sharded-{backend}", two_hosts=True)
+            findings.append(f"{backend}, {self._compare_with_cpu(f'sharded-{backend}', 'fp32')}")
+        return "\n".join(findings)
+
     def bench_over_nccl(self) -> str:
         table = self._run_pair("bench -b 8 -e 16M -f 8 -n 5 --no-fallback", two_hosts=True)
         return f"{table}Two ranks take turns on one card, so these rates say nothing about a link."
@@ -115,6 +129,14 @@ class GpuCheck:
         speed = self._records("speed", "train_inner")[-1]["wps"]
         precision = self._records("speed", "start")[-1]["precision"]
         return f"--arch transformer, 400 pieces, {precision}: {speed:,.0f} target tokens a second"
+
+    def compiling_follows_the_cpu(self) -> str:
+        if not self._on_gpu:
+            raise NotRunError
+        flags = "--precision fp32 --update-freq 2 --compile --save-dir compiled"
+        log = self._run(f"{SHORT_RUN} {flags}")[0]
+        require("without --compile" not in log, log[-3000:])
+        return self._compare_with_cpu("compiled", "fp32")
 
     def _compare_with_cpu(self, run: str, precision: str) -> str:
         pairs = zip(*(self._records(name, "train_inner") for name in (run, "cpu")), strict=True)

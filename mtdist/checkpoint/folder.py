@@ -2,6 +2,7 @@
 
 import fcntl
 import logging
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ from mtdist.checkpoint.file import (
 )
 from mtdist.checkpoint.names import LAST, PREVIOUS, is_managed
 from mtdist.errors import DataError, describe_os_error
-from mtdist.files import PARTIAL_SUFFIX, atomic_file
+from mtdist.files import PARTIAL_SUFFIX, atomic_file, flush_to_disk
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class SaveFolder:
                 return
             self._lock.truncate(0)
             self._lock.write(owner.encode())
+            os.fsync(self._lock.fileno())  # or NFS would keep it from the other nodes
             # What a kill during a save leaves: our temporary files, and safetensors' own.
             for leftover in [*self.path.glob(f".*{PARTIAL_SUFFIX}"), *self.path.glob(".tmp??????")]:
                 if leftover.is_file():
@@ -129,22 +131,42 @@ class SaveFolder:
     @contextmanager
     def replacing(self, stem: str) -> Iterator[Path]:
         """Yield the path to write. What it replaces is kept, if it is the last one or damaged."""
-        path = self.file(stem)
+        path, link = self.file(stem), self.path / f"{stem}.pt"
         with atomic_file(path) as partial:
             yield partial
+            flush_to_disk(partial)  # before anything that is there gets moved
+            self._clear_for_link(link, path)
             if path.exists() and stem in self._damaged:
                 path.replace(path.with_suffix(".damaged"))
             elif path.exists() and stem == LAST:
-                path.replace(self.file(PREVIOUS))
+                self._keep_as_previous(path)
         self._damaged.discard(stem)
-        link = path.with_suffix(".pt")
-        if self.fairseq_file(stem):
-            names = (self.path / f"{stem}.fairseq{number or ''}.pt" for number in count())
-            kept = link.rename(next(name for name in names if not name.exists()))
-            logger.info("fairseq's %s is now %s", link, kept.name)
         with suppress(OSError):  # some file systems have no links, and only scripts need them
             link.unlink(missing_ok=True)
             link.symlink_to(path.name)
+
+    def _clear_for_link(self, link: Path, target: Path) -> None:
+        """A real file under the link's name is kept, unless it is only a copy of the target."""
+        if link.is_symlink() or not link.exists():
+            return
+        with suppress(DataError):
+            if read_summary(link) == read_summary(target):
+                return
+        kind = "fairseq" if is_pickled(link) else "earlier"
+        names = (link.with_suffix(f".{kind}{number or ''}.pt") for number in count())
+        kept = link.rename(next(name for name in names if not name.exists()))
+        logger.info("%s makes way for a link, and is now %s", link, kept.name)
+
+    def _keep_as_previous(self, last: Path) -> None:
+        """By a second name, so that scripts never find the last one missing."""
+        second_name = self.path / f".previous{PARTIAL_SUFFIX}"
+        try:
+            os.link(last, second_name)
+        except OSError:  # some file systems have no hard links
+            second_name = last
+        second_name.replace(self.file(PREVIOUS))
+        # If a kill has left the two names on one file, the rename did nothing.
+        (self.path / f".previous{PARTIAL_SUFFIX}").unlink(missing_ok=True)
 
 
 def _try_lock(file: BinaryIO) -> bool:

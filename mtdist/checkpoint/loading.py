@@ -5,7 +5,7 @@ from pathlib import Path
 from mtdist.checkpoint.fairseq.dictionaries import Languages
 from mtdist.checkpoint.fairseq.reader import FairseqFile
 from mtdist.checkpoint.file import Checkpoint, is_pickled, read_checkpoint, read_training_options
-from mtdist.config.options import Values, flatten
+from mtdist.config.options import Values
 from mtdist.errors import DataError
 from mtdist.text.vocabulary import VocabularyPair
 
@@ -37,12 +37,6 @@ def load_checkpoint(
     if vocabularies:
         checkpoint.vocabularies.require_same_ids(vocabularies, path)
     return checkpoint
-
-
-def stored_model_options(path: Path) -> Values:
-    """The value of every `ModelConfig` option."""
-    stored = FairseqFile(path) if is_fairseq_file(path) else read_checkpoint(path)
-    return flatten(stored.model_config)
 
 
 def stored_training_options(path: Path) -> Values:

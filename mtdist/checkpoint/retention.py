@@ -4,6 +4,7 @@ Everything is decided from the files' own headers, so a restart has nothing to r
 that goes back a few updates cannot displace a better checkpoint from further on.
 """
 
+import math
 import re
 from collections.abc import Mapping
 
@@ -15,10 +16,10 @@ Held = Mapping[str, Summary]
 """A folder's checkpoints, by stem."""
 
 
-def earned_stems(held: Held, score: Score, update: int, is_best: bool, keep_best: int) -> list[str]:
+def earned_stems(held: Held, score: Score, update: int, keep_best: int) -> list[str]:
     """The names that the score of the weights after `update` earns them."""
     stems = []
-    if is_best and _merits(held, score).get(BEST, score.merit) <= score.merit:
+    if _merits(held, score).get(BEST, -math.inf) < score.merit:
         stems.append(BEST)
     rivals = _kept_best(held, score)
     # After a restart, these weights may be here already.
@@ -54,6 +55,17 @@ def surplus_stems(held: Held, newest: Summary, config: CheckpointConfig) -> list
         if allowed > 0
         for stem in sorted(ranking, key=lambda stem: -ranking[stem])[allowed:]
     ]
+
+
+def best_holder(by_rank: Mapping[int, Summary], like: Summary) -> int:
+    """The rank whose checkpoint has the best of the scores that compare with that of `like`."""
+
+    def order(rank: int) -> tuple[float, tuple[int, int]]:
+        score = by_rank[rank].score
+        compares = score and like.score and score.is_comparable(like.score)
+        return score.merit if score and compares else -math.inf, by_rank[rank].age
+
+    return max(by_rank, key=order)
 
 
 def _numbers(held: Held, newest: Summary, pattern: re.Pattern[str]) -> dict[str, int]:

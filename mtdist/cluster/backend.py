@@ -20,7 +20,7 @@ from mtdist.cluster.bandwidth import (
 from mtdist.cluster.group import BackendError, Group, TorchGroup, backend_errors
 from mtdist.cluster.interfaces import choose_interface, open_listener
 from mtdist.cluster.ladder import RUNG_NAMES
-from mtdist.cluster.messages import Connected, Ready, Start
+from mtdist.cluster.messages import Budgets, Connected, Ready, Start
 from mtdist.cluster.worker_side import SupervisorLink
 from mtdist.config.cluster import ClusterConfig
 from mtdist.errors import ClusterError
@@ -33,7 +33,7 @@ class Connection:
     group: Group
     facts: dict[str, object]
     """How the group came about, for the run's records."""
-    memory_budget: int | None
+    memory_budgets: Budgets
     """What a worker that ran out of memory has asked its successors to keep to."""
     busbw: float | None = None
     """In GB/s, as the start-up check measured it. None with one rank."""
@@ -77,7 +77,7 @@ def connect(
         if listener:
             listener.close()
         supervisor.send(Connected())
-        return Connection(Group(), facts, start.memory_budget)
+        return Connection(Group(), facts, start.memory_budgets)
 
     assert start.peer_host
     interface = choose_interface(config.socket_ifname, start.peer_host)
@@ -95,7 +95,7 @@ def connect(
     busbw = _judge(list(startup_check(group, device)), config, log_table)
     supervisor.send(Connected())
     facts |= {"backend": start.rung, "reason": start.reason, "interface": interface.names[0]}
-    return Connection(group, facts | {"busbw_gb_per_second": busbw}, start.memory_budget, busbw)
+    return Connection(group, facts | {"busbw_gb_per_second": busbw}, start.memory_budgets, busbw)
 
 
 def _gloo_at(address: str) -> str:

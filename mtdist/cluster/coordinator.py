@@ -30,18 +30,22 @@ class Coordinator:
         await self.roster.close(verdict)
 
     async def _run_generations(self) -> Exit:
+        veterans: set[int] = set()
         while True:
             team = await self.roster.gather()
             outcomes = await self._run_generation(team)
             verdict = self._ladder.after(outcomes)
             if isinstance(verdict, Exit):
-                leavers = [rank for rank, outcome in outcomes.items() if outcome.is_leaving]
-                if not self._can_spare(leavers, outcomes):
+                spared = _who_must_go(outcomes, veterans)
+                if not spared or 0 in spared or not self.roster.suffices(len(team) - len(spared)):
                     return verdict
-                for rank in leavers:
+                for rank in spared:
                     del team[rank]
                     self.roster.dismiss(rank, _farewell(verdict))
-                verdict = Restart(reason=f"rank {_listed(leavers)} has left the run.")
+                verdict = Restart(
+                    reason=f"rank {_listed(spared)} has left the run: {verdict.reason}"
+                )
+            veterans = set(team)
             for member in team.values():
                 member.restart(verdict)
 
@@ -88,7 +92,7 @@ class Coordinator:
                 generation=generation,
                 rank=rank,
                 world_size=len(team),
-                memory_budget=self._ladder.memory_budget,
+                memory_budgets=self._ladder.memory_budgets,
                 rung=self._ladder.rung,
                 reason=self._ladder.reason,
                 warnings=warnings,
@@ -107,11 +111,16 @@ class Coordinator:
                 self.roster.dismiss(rank, Exit(exit_code=exit_code, reason=failure.detail))
         return any(member.ready and not member.ended for member in latecomers.values())
 
-    def _can_spare(self, leavers: list[int], outcomes: dict[int, Ended]) -> bool:
-        """Whether the run, which has saved and stopped for their sake, can go on without them."""
-        was_interrupted = all(o.cause == "finished" and o.exit_code for o in outcomes.values())
-        remain = self.roster.suffices(len(outcomes) - len(leavers))
-        return bool(leavers) and 0 not in leavers and was_interrupted and remain
+
+def _who_must_go(outcomes: dict[int, Ended], veterans: set[int]) -> list[int]:
+    """The ranks that are the reason for a stop, if the others might go on without them."""
+    ends = outcomes.values()
+    if all(end.cause == "finished" and end.exit_code for end in ends):
+        return [rank for rank, end in outcomes.items() if end.is_leaving]
+    # An error that comes with new ranks is most likely in their folders. If not, it will recur.
+    if any(end.cause == "error" for end in ends) and not any(end.saved for end in ends):
+        return [rank for rank in outcomes if rank not in veterans]
+    return []
 
 
 def _farewell(verdict: Exit) -> Exit:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from mtdist.cluster import nccl
-from mtdist.cluster.messages import Cause, Ended, Exit, Ready, Restart, Rung
+from mtdist.cluster.messages import Budgets, Cause, Ended, Exit, Ready, Restart, Rung
 from mtdist.config.cluster import ClusterConfig
 from mtdist.errors import ClusterError, MtdistError
 
@@ -38,7 +38,7 @@ class Ladder:
         backend = config.distributed_backend
         self.rung: Rung = "gloo" if world_size == 1 else "nccl" if backend == "auto" else backend
         self.reason = "every rank has it" if backend == "auto" else "set by --distributed-backend"
-        self.memory_budget: int | None = None
+        self.memory_budgets: Budgets = {}
 
     def fit_to(self, workers: Mapping[int, Ready]) -> None:
         """Go straight to gloo if some rank cannot even try NCCL."""
@@ -56,8 +56,9 @@ class Ladder:
     def after(self, outcomes: Mapping[int, Ended]) -> Restart | Exit:
         if any(outcome.saved for outcome in outcomes.values()):
             self._fruitless_restarts = 0
-        if budgets := [o.memory_budget for o in outcomes.values() if o.memory_budget]:
-            self.memory_budget = min(budgets)
+        for outcome in outcomes.values():
+            for work, budget in outcome.memory_budgets.items():
+                self.memory_budgets[work] = min(budget, self.memory_budgets.get(work, budget))
         if self.rung == "gloo" and len(outcomes) > 1:
             self._gloo_has_worked |= any(outcome.connected for outcome in outcomes.values())
         rank, blamed = _blame(outcomes)

@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
@@ -25,6 +26,7 @@ from mtdist.errors import InterruptError, error_for
 logger = logging.getLogger(__name__)
 
 _SIGNAL_POLL_SECONDS = 0.1
+_ECHO_SECONDS = 0.5
 
 
 def launch(job: Job) -> str:
@@ -63,6 +65,7 @@ class _Node:
         self._supervisors: list[Supervisor] = []
         self._running: asyncio.Future[Any] | None = None
         self._interruption: InterruptError | None = None
+        self._interrupted_at = 0.0
 
     async def run(self) -> Exit:
         if self._interruption:
@@ -88,6 +91,14 @@ class _Node:
         return verdict
 
     def interrupt(self, signal_number: int) -> None:
+        # A closing terminal hangs up twice, and `timeout` signals the process and then its group.
+        is_echo = (
+            signal_number == signal.SIGHUP
+            or time.monotonic() - self._interrupted_at < _ECHO_SECONDS
+        )
+        if self._interruption and is_echo:
+            return
+        self._interrupted_at = time.monotonic()
         name, is_first = signal.Signals(signal_number).name, self._interruption is None
         self._interruption = InterruptError(f"Stopped at once by {name}.", signal_number)
         if is_first and any(supervisor.is_working for supervisor in self._supervisors):

@@ -22,6 +22,8 @@ Cause = Literal[
 PathFault = Literal["unreachable", "stalled"]
 Port = Annotated[int, Field(gt=0, lt=2**16)]
 ShortText = Annotated[str, Field(max_length=256)]
+Budgets = dict[ShortText, PositiveInt]
+"""For each kind of work, in a unit that only the workers know."""
 # No separator and no leading dot, so that a peer's file cannot land outside its folder.
 FileName = Annotated[str, Field(pattern=r"^[^./\\\x00-\x1f][^/\\\x00-\x1f]*$", max_length=200)]
 
@@ -166,7 +168,7 @@ class Start(_Message):
     rank: int
     world_size: int
     """Within this generation, which may lack some of the job's ranks."""
-    memory_budget: PositiveInt | None = None
+    memory_budgets: Budgets = {}
     """The lowest that any worker has asked for."""
     rung: Rung
     reason: str
@@ -198,8 +200,8 @@ class Ended(_Message):
     detail: str = ""
     """What went wrong, or the result of a job that has one."""
     exit_code: int = 0
-    memory_budget: PositiveInt | None = None
-    """With the cause `memory`: what the next worker should keep to, in a unit of its own."""
+    memory_budgets: Budgets = {}
+    """With the cause `memory`: what the next worker should keep to."""
     connected: bool = False
     saved: bool = False
     is_leaving: bool = False

@@ -10,7 +10,6 @@ from mtdist.config.common import DataBinConfig, DeviceConfig
 from mtdist.config.decoding import DictionaryConfig
 from mtdist.data.data_bin import DataBin
 from mtdist.decoding.ensemble import Ensemble
-from mtdist.errors import DataError
 from mtdist.model.device import DTYPES, pick_device
 from mtdist.text.vocabulary import VocabularyPair
 
@@ -51,14 +50,7 @@ def _load_with_data(
 ) -> tuple[Checkpoint, DataBin | None]:
     source, target = where.source_lang, where.target_lang
     if where.data is None:
-        checkpoint = load_checkpoint(path, languages=(source, target))
-        for asked, vocabulary in zip((source, target), checkpoint.vocabularies, strict=True):
-            if asked not in (None, vocabulary.language):
-                raise DataError(
-                    f"{path} translates {checkpoint.vocabularies.languages}. "
-                    "Check --source-lang and --target-lang."
-                )
-        return checkpoint, None
+        return load_checkpoint(path, languages=(source, target)), None
 
     folder = DataBinConfig(data=where.data, source_lang=source, target_lang=target)
     if is_fairseq_file(path):

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from mtdist.config.export import ExportedTokenizerConfig
 from mtdist.errors import ConfigError, DataError
-from mtdist.export.bpe_codes import BpeCodes
+from mtdist.text.bpe_codes import BpeCodes
 from mtdist.text.dictionary import SPECIAL_SYMBOLS, Dictionary
 from mtdist.text.subwords import WORD_START, SubwordModel
 from mtdist.text.vocabulary import VocabularyPair

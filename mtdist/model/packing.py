@@ -63,6 +63,12 @@ class Packed:
     _to_grid: _RowMap
     _to_rows: _RowMap
 
+    def sizes(self) -> list[tuple[Tensor, int]]:
+        """The dimensions that a layer sees, and that differ from batch to batch."""
+        maps = (self._to_grid, self._to_rows)
+        vectors = [(t, 0) for m in maps for t in (m.sources, m.has_source)]
+        return [*vectors, (self.is_token, 0), (self.is_token, 1)]
+
     def to_grid(self, rows: Tensor) -> Tensor:
         """[rows, features] to [sentences, width, features], padded on the right with zeros."""
         grid: Tensor = _Rearrange.apply(rows, self._to_grid, self._to_rows)

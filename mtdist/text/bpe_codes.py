@@ -1,41 +1,69 @@
-"""Splitting words by a file of merges that subword-nmt or fastBPE learned."""
+"""The merges of subword-nmt or fastBPE."""
 
 import io
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from mtdist.errors import ConfigError, DataError
 from mtdist.text.lines import read_lines
 
-# fastBPE follows each pair with its count.
-_LINE_FORMS = {"subword_nmt": re.compile("[^ ]+ [^ ]+"), "fastbpe": re.compile(r"[^ ]+ [^ ]+ \d+")}
-_VERSION_LINE = re.compile(r"#version: 0\.[12]")
+WORD_END = "</w>"
+_HEADER = "#version: 0.2"
 
 
-def bpe_splitter(codes: Path, kind: str, separator: str) -> Callable[[str], str]:
+@dataclass(frozen=True)
+class BpeCodes:
+    merges: list[tuple[str, str]]
+    is_version_1: bool
+    """The end of a word is a symbol of its own, not part of the last character."""
+    kind: str
+    """subword_nmt, or fastbpe, which follows each pair with its count."""
+
+    @classmethod
+    def load(cls, path: Path) -> "BpeCodes":
+        merges, is_version_1, kind = [], True, "subword_nmt"
+        for number, line in enumerate(read_lines(path), start=1):
+            match line.strip(" ").split(" "):
+                case ["#version:", version] if number == 1:
+                    if version not in ("0.1", "0.2"):
+                        raise DataError(f"{path} has '{line}', but only 0.1 and 0.2 are known.")
+                    is_version_1 = version == "0.1"
+                case [left, right]:
+                    merges.append((left, right))
+                case [left, right, count] if count.isdecimal():
+                    merges.append((left, right))
+                    is_version_1, kind = False, "fastbpe"
+                case [""]:
+                    pass
+                case _:
+                    raise DataError(
+                        f"{path}, line {number}: expected two subwords to merge, but found "
+                        f"{line[:60]!r}. Pass the codes, not the vocabulary."
+                    )
+        if not merges:
+            raise DataError(f"{path} has no merges, so every word would be split into letters.")
+        return cls(list(dict.fromkeys(merges)), is_version_1, kind)  # a repeated merge counts once
+
+    def as_text(self) -> str:
+        """In subword-nmt's format, which gives fastBPE's segmentation too."""
+        lines = [] if self.is_version_1 else [_HEADER]
+        return "\n".join([*lines, *map(" ".join, self.merges), ""])
+
+    def symbols(self) -> list[str]:
+        """What the merges make, as a dictionary would list it."""
+        made = (left + right for left, right in self.merges)
+        stems = [symbol.removesuffix(WORD_END) for symbol in made]
+        return [*stems, *(f"{stem}@@" for stem in stems)]
+
+
+def bpe_splitter(path: Path, kind: str, separator: str) -> Callable[[str], str]:
     try:
         from subword_nmt.apply_bpe import BPE
     except ImportError:
         raise ConfigError(f"--bpe {kind} needs: pip install subword-nmt") from None
-    lines = list(_in_subword_nmts_form(codes, kind))
-    if not lines or _VERSION_LINE.fullmatch(lines[-1]):
-        raise DataError(f"{codes} has no merges, so every word would be split into letters.")
-    splitter: Callable[[str], str] = BPE(io.StringIO("\n".join(lines)), -1, separator).segment
+    codes = BpeCodes.load(path)
+    if codes.kind != kind:
+        raise DataError(f"{path} holds no {kind} merges. Try --bpe {codes.kind}.")
+    splitter: Callable[[str], str] = BPE(io.StringIO(codes.as_text()), -1, separator).segment
     return splitter
-
-
-def _in_subword_nmts_form(codes: Path, kind: str) -> Iterator[str]:
-    if kind == "fastbpe":  # it merges as this version does, with </w> on a word's last letter
-        yield "#version: 0.2"
-    for number, line in enumerate((line.strip(" ") for line in read_lines(codes)), start=1):
-        if _LINE_FORMS[kind].fullmatch(line):
-            if number == 1 and line.startswith("#version:") and not _VERSION_LINE.fullmatch(line):
-                raise DataError(f"{codes} has '{line}', but only 0.1 and 0.2 are known.")
-            yield " ".join(line.split(" ")[:2])
-        elif line:
-            other = next((k for k, form in _LINE_FORMS.items() if form.fullmatch(line)), None)
-            remedy = (
-                f"Try --bpe {other}." if other else "Pass the codes that its learning step wrote."
-            )
-            raise DataError(f"{codes}, line {number}: {line[:60]!r} is no {kind} merge. {remedy}")

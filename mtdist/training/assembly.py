@@ -47,21 +47,21 @@ def assembled_run(
     start = find_start(data.config, data, folder, group, supervisor.heartbeat)
     config = data.config = replace(data.config, model=start.model)
     data.log_vocabularies_and_validation()
-    state, is_restored = (
-        RunState(config, start, device, DTYPES[precision], group),
-        start.is_restored,
-    )
+    state = RunState(config, start, device, DTYPES[precision], group)
+    is_restored, is_resumed = start.is_restored, bool(start.weights) and not start.is_restored
     del start  # and its copy of every tensor
-    progress, budget = state.progress, connection.memory_budget
+    progress, budgets = state.progress, connection.memory_budgets
     _settle_plan(progress, data)
     logger.info(f"num. model params: {state.parameters.size:,}")
 
-    dealer = Dealer(group, data.limits.within(budget), in_lockstep=state.parameters.is_sharded)
+    dealer = Dealer(
+        group, data.limits.within(budgets.get("training")), in_lockstep=state.parameters.is_sharded
+    )
     validator = Validator(
         config.validation.scoring,
         config.optimization.label_smoothing,
         state.vocabularies.target,
-        _validation_limits(data).within(budget),
+        _validation_limits(data).within(budgets.get("validation")),
         group,
         supervisor.heartbeat,
     )
@@ -84,7 +84,7 @@ def assembled_run(
         reporter,
     )
     if folder.is_writer:
-        if not saving.no_save:
+        if not (saving.no_save or is_resumed):  # a run that has saved before may well again
             folder.require_room(2 * _BYTES_SAVED_PER_WEIGHT * state.parameters.size)
         with atomic_file(folder.path / "config.yaml") as partial:
             partial.write_text(config_as_yaml(config), encoding="utf-8")

@@ -12,8 +12,10 @@ from pydantic import TypeAdapter
 from mtdist.checkpoint.file import DamagedCheckpointError, Summary, verify_checkpoint
 from mtdist.checkpoint.folder import SaveFolder
 from mtdist.checkpoint.names import AMONG_BEST, BEST, LAST
+from mtdist.checkpoint.retention import best_holder
 from mtdist.cluster.group import Group
 from mtdist.errors import DataError
+from mtdist.training.tenancy import folder_is_taken
 
 logger = logging.getLogger(__name__)
 
@@ -33,13 +35,13 @@ def claim_folder(path: Path, group: Group) -> SaveFolder:
             folder.claim(owner)
         group.barrier()
     if folder.owner() != owner:
-        raise DataError(f"Another job is saving to {path}. Stop it, or choose another --save-dir.")
+        raise folder_is_taken(path)
     return folder
 
 
 def synchronize(folder: SaveFolder, group: Group, heartbeat: Callable[[], None]) -> bool:
     """Give every folder the last and the best checkpoints that any has. Says if there are any."""
-    held, damage = _survey(folder, LAST, group)
+    held, damage = _survey(folder, LAST, group, heartbeat)
     if not held:
         if damage:
             raise DataError(
@@ -50,7 +52,9 @@ def synchronize(folder: SaveFolder, group: Group, heartbeat: Callable[[], None])
     own_kept = [stem for stem in folder.summaries() if AMONG_BEST.fullmatch(stem)]
     kept = sorted({stem for stems in group.all_gather_list(own_kept) for stem in stems})
     # The last one goes last, so that a run which resumes from it has lost none of the others.
-    surveys = {stem: _survey(folder, stem, group)[0] for stem in (*kept, BEST)} | {LAST: held}
+    surveys = {stem: _survey(folder, stem, group, heartbeat)[0] for stem in (*kept, BEST)} | {
+        LAST: held
+    }
     runs = {s.run_id: rank for summaries in surveys.values() for rank, s in summaries.items()}
     if len(runs) > 1:
         found = ", ".join(f"run {run_id[:8]} on rank {rank}" for run_id, rank in runs.items())
@@ -65,7 +69,9 @@ def synchronize(folder: SaveFolder, group: Group, heartbeat: Callable[[], None])
     return True
 
 
-def _survey(folder: SaveFolder, stem: str, group: Group) -> tuple[dict[int, Summary], list[str]]:
+def _survey(
+    folder: SaveFolder, stem: str, group: Group, heartbeat: Callable[[], None]
+) -> tuple[dict[int, Summary], list[str]]:
     """The intact checkpoints of this name, by their folder's writer, and the damaged ones."""
     summary, damage = None, None
     try:
@@ -73,6 +79,7 @@ def _survey(folder: SaveFolder, stem: str, group: Group) -> tuple[dict[int, Summ
     except DamagedCheckpointError as error:
         damage = str(error)
         logger.warning(damage)
+    heartbeat()
     reports = group.all_gather_list([_SUMMARY.dump_python(summary), damage])
     held = {
         rank: s
@@ -90,6 +97,8 @@ def _spread_newest(
     heartbeat: Callable[[], None],
 ) -> None:
     source = max(held, key=lambda rank: held[rank].age)
+    if stem == BEST:  # a node that missed the best may have taken a later one for it
+        source = best_holder(held, like=held[source])
     is_source = group.rank == source
     is_lacking = folder.is_writer and held.get(group.rank) != held[source]
     size = folder.file(stem).stat().st_size if is_source else 0

@@ -13,6 +13,7 @@ from mtdist.config.train import LogConfig, TrainConfig
 from mtdist.errors import ConfigError
 from mtdist.logs import log_to
 from mtdist.training.inputs import TrainingData
+from mtdist.training.tenancy import tenancy
 
 logger = logging.getLogger(__name__)
 
@@ -39,17 +40,17 @@ def train(config: TrainConfig) -> None:
         scheduler = config.optimization.schedule.lr_scheduler
         logger.info("%s: no effect with --lr-scheduler %s", ", ".join(idle), scheduler)
     languages, facts, files = _survey(config)
-    launch(
-        Job(
-            "mtdist.training.worker",
-            config,
-            config.cluster,
-            placement,
-            facts=facts,
-            environment=_WORKER_ENVIRONMENT,
-            invitation=Invitation(languages, files),
-        )
+    job = Job(
+        "mtdist.training.worker",
+        config,
+        config.cluster,
+        placement,
+        facts=facts,
+        environment=_WORKER_ENVIRONMENT,
+        invitation=Invitation(languages, files),
     )
+    with tenancy(config.checkpoints.save_dir, placement.rendezvous):
+        launch(job)
 
 
 def _survey(config: TrainConfig) -> tuple[Values, dict[str, str], list[list[Path]]]:

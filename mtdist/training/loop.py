@@ -98,7 +98,9 @@ class Run:
             ranks := repair_drift(self.state, self.connection.group)
         ):
             self.reporter.drift(ranks)
-        is_sound, score, is_best = self._validate() if agenda.validate else (True, None, False)
+        is_sound, score, is_best = not self.overflows.weights_are_suspect, None, False
+        if agenda.validate and self.data.valid:
+            is_sound, score, is_best = self._validate()
         if agenda.ends_epoch or self._limit_reached():
             self.reporter.epoch()
         if agenda.ends_epoch:
@@ -111,7 +113,7 @@ class Run:
         may_rank = score and self.config.checkpoints.keep_best_checkpoints > 0
         is_saved = False
         if agenda.save or is_best or may_rank or is_final or must_end:
-            is_saved = self._save(Occasion(epoch, agenda.stems, score, is_best), is_sound)
+            is_saved = self._save(Occasion(epoch, agenda.stems, score), is_sound)
         if must_end and not is_final:
             self._end_generation(news, is_saved)
 
@@ -134,7 +136,7 @@ class Run:
     def _save(self, occasion: Occasion, is_sound: bool) -> bool:
         if self.config.checkpoints.no_save:
             return False
-        if not is_sound or self.overflows.weights_are_suspect:
+        if not is_sound:
             logger.warning("not saving over a good checkpoint while the numbers overflow")
             return False
         self.saver.save(self.state, occasion)
@@ -142,14 +144,15 @@ class Run:
         return True
 
     def _end_generation(self, news: News, is_saved: bool) -> None:
-        self.saver.finish()
         after = f"after update {self.state.progress.num_updates}"
         if number := news.stop_signal:
+            self.saver.finish()
             outcome = "The same command resumes the run." if is_saved else "It was not saved."
             raise InterruptError(
                 f"Stopped by {signal.Signals(number).name} {after}. {outcome}", number
             )
         if is_saved:
+            self.saver.wait()
             detail = f"a node has come back, and joins the run {after}."
             raise NextGeneration(Ended(cause="regrouping", detail=detail))
 
@@ -162,6 +165,8 @@ class Run:
         longest = max(indices, key=lambda index: sizes[index] ** 2 / len(micro_batches[index]))
         self.step.rehearse(corpus, micro_batches[longest])
         seconds = self.step.rehearse(corpus, micro_batches[max(indices, key=sizes.__getitem__)])
+        if self.data.valid:
+            self.state.parameters.whole_model()
         if (busbw := self.connection.busbw) and not self.state.parameters.is_sharded:
             gradient_bytes = self.state.gradients.totals[0].nbytes
             LinkCost(

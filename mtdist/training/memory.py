@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 from mtdist.cluster.messages import Ended
 from mtdist.cluster.worker_side import NextGeneration
@@ -18,7 +19,9 @@ _REMEDIES = (
 
 
 @contextmanager
-def computing(corpus: ParallelCorpus, pairs: Indices) -> Iterator[None]:
+def computing(
+    work: Literal["training", "validation"], corpus: ParallelCorpus, pairs: Indices
+) -> Iterator[None]:
     """Around the work on one batch. A failed pass leaves half-done collectives, so none goes on."""
     try:
         yield
@@ -33,10 +36,12 @@ def computing(corpus: ParallelCorpus, pairs: Indices) -> Iterator[None]:
             ) from None
         budget = -(-len(pairs) // 2) * (tokens // len(pairs))
         detail = (
-            f"out of memory on a batch of {tokens} tokens. Restarting from the newest checkpoint, "
-            f"with the same batches in slices of at most {budget} tokens."
+            f"out of memory on a {work} batch of {tokens} tokens. Restarting from the newest "
+            f"checkpoint, with the same batches in slices of at most {budget} tokens."
         )
-        raise NextGeneration(Ended(cause="memory", detail=detail, memory_budget=budget)) from None
+        raise NextGeneration(
+            Ended(cause="memory", detail=detail, memory_budgets={work: budget})
+        ) from None
 
 
 def model_does_not_fit(device: str) -> ConfigError:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mtdist.cluster.group import Group
 from mtdist.config.train import ParallelConfig
+from mtdist.model.packing import Packed
 from mtdist.model.transformer import Transformer
 from mtdist.training.gradients import Gradients, ReplicatedGradients
 from mtdist.training.parameters import FlatParameters, Parameters
@@ -56,11 +57,24 @@ def _in_training(
 
 
 def _compiled(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For any number of sentences and tokens. Widths stay fixed, which makes better kernels."""
+    from torch._dynamo import maybe_mark_dynamic
+    from torch._functorch import config as autograd
     from torch.fx.experimental import _config as shapes
 
+    # Or torch would not cache the result, and every restart would compile it all again.
+    autograd.autograd_cache_allow_custom_autograd_functions = True
     # Or sizes that happen to be equal in the first batch are compiled as always equal.
     shapes.use_duck_shape = False
-    return torch.compile(forward, dynamic=True)
+    compiled = torch.compile(forward)
+
+    def for_any_batch(*inputs: Tensor | Packed) -> Tensor:
+        for item in inputs:
+            for tensor, dimension in item.sizes() if isinstance(item, Packed) else [(item, 0)]:
+                maybe_mark_dynamic(tensor, dimension)
+        return compiled(*inputs)
+
+    return for_any_batch
 
 
 def _all_can_compile(device: torch.device, group: Group) -> bool:

@@ -9,6 +9,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from mtdist.checkpoint.fairseq.reader import FairseqFile
 from mtdist.checkpoint.file import Checkpoint, TrainingState
 from mtdist.checkpoint.folder import SaveFolder
 from mtdist.checkpoint.loading import is_fairseq_file, load_checkpoint
@@ -26,7 +27,11 @@ def requested(config: TrainConfig, folder: SaveFolder) -> Restore | None:
     """What the flags ask for, unless that is only to resume."""
     file = config.restore.finetune_from_model or config.restore.restore_file
     own_names = [folder.path / f"{LAST}.{suffix}" for suffix in ("pt", "safetensors")]
-    if file == Path(f"{LAST}.pt") or (file and file.resolve() in map(Path.resolve, own_names)):
+    is_fairseqs_default = file == Path(f"{LAST}.pt") and not config.restore.finetune_from_model
+    if file and (
+        file.resolve() in map(Path.resolve, own_names)
+        or (is_fairseqs_default and not file.exists())
+    ):
         file = None
     resets = config.restore.resets
     return Restore(str(file) if file else None, resets) if file or resets else None
@@ -37,26 +42,23 @@ def restored(
 ) -> Checkpoint | None:
     """The checkpoint to start from in place of `own`, the run's last, if there is one to."""
     request = requested(config, folder)
-    history = Progress.from_values(own.training.progress).restores if own and own.training else []
-    path = _locate(request.file, folder) if request and request.file else None
-    if request and _was_followed(request, path, history):
+    before = Progress.from_values(own.training.progress) if own and own.training else None
+    history = before.restores if before else []
+    if request and _was_followed(request, folder, history):
         logger.info("%s: done once already, so the run resumes", _as_flags(request))
         return None
-    resets = request.resets if request else []
-    if own is None and (fairseqs_last := folder.fairseq_file(LAST)):
-        if config.restore.finetune_from_model:  # fairseq has followed that request
-            path, resets = None, []
-        path = path or fairseqs_last
+    path, resets = _source(request, config, folder, has_own=own is not None)
     if path is None and not (own and resets):
         return None
 
-    checkpoint = _load(path, data) if path else own
-    assert checkpoint
-    progress, state = _progress_of(checkpoint, path, data), checkpoint.training
+    checkpoint, progress = _load(path, own, data, resets)
+    state = checkpoint.training
     if not (state and state.optimizer) and "optimizer" not in resets:
         logger.warning("%s has no optimizer state, so the update count starts again", path)
         resets = [*resets, "optimizer"]
     progress.reset(resets, data.plan(epoch=1))
+    if before and progress.best is None:  # its scores must compare with none in the folder
+        progress.score_resets = max(progress.score_resets, before.score_resets + 1)
     followed = replace(request or Restore(None, []), sha256=_sha256(path) if path else None)
     progress.restores = [*history, followed]
     logger.info("starting from %s; reset: %s", path or LAST, ", ".join(resets) or "nothing")
@@ -69,11 +71,45 @@ def restored(
     return replace(checkpoint, training=training)
 
 
-def _was_followed(request: Restore, path: Path | None, history: list[Restore]) -> bool:
+def _source(
+    request: Restore | None, config: TrainConfig, folder: SaveFolder, *, has_own: bool
+) -> tuple[Path | None, list[str]]:
+    """The file to read, or None for the run's own last checkpoint, and what to reset in it."""
+    named = _locate(request.file, folder) if request and request.file else None
+    resets, finetuned = request.resets if request else [], config.restore.finetune_from_model
+    if has_own:
+        return named, resets
+    if fairseqs_last := folder.fairseq_file(LAST):
+        # With that file there, fairseq has long since followed a request to fine-tune.
+        return (fairseqs_last, []) if finetuned else (named or fairseqs_last, resets)
+    return named or finetuned, resets
+
+
+def _load(
+    path: Path | None, own: Checkpoint | None, data: TrainingData, resets: list[str]
+) -> tuple[Checkpoint, Progress]:
+    if path and is_fairseq_file(path):
+        stored = FairseqFile(path).progress
+        if stored.pop("iterations_in_epoch") and "dataloader" not in resets:
+            logger.info("fairseq has its own batches, so epoch %d begins again", stored["epoch"])
+        checkpoint = load_checkpoint(
+            path, data.vocabularies, for_training="optimizer" not in resets
+        )
+        place = {name: stored[name] for name in ("epoch", "num_updates", "loss_scale")}
+        return checkpoint, Progress(data.plan(stored["epoch"]), **place)
+    ours = load_checkpoint(path, data.vocabularies, for_training=True) if path else own
+    assert ours
+    if ours.training is None:
+        return ours, Progress(data.plan(epoch=1))
+    return ours, Progress.from_values(ours.training.progress)
+
+
+def _was_followed(request: Restore, folder: SaveFolder, history: list[Restore]) -> bool:
     """The file may be gone, overwritten by the run itself, or spelled in another way."""
     alike = [earlier for earlier in history if earlier.resets == request.resets]
     if any(earlier.file == request.file for earlier in alike):
         return True
+    path = _locate(request.file, folder) if request.file else None
     return bool(alike and path and path.is_file() and _sha256(path) in {e.sha256 for e in alike})
 
 
@@ -83,28 +119,6 @@ def _locate(file: str, folder: SaveFolder) -> Path:
         Path(file)
         if Path(file).exists() or not (folder.path / file).exists()
         else folder.path / file
-    )
-
-
-def _load(path: Path, data: TrainingData) -> Checkpoint:
-    return load_checkpoint(path, data.vocabularies, for_training=True)
-
-
-def _progress_of(checkpoint: Checkpoint, path: Path | None, data: TrainingData) -> Progress:
-    if checkpoint.training is None:
-        return Progress(data.plan(epoch=1))
-    stored = checkpoint.training.progress
-    if not (path and is_fairseq_file(path)):
-        return Progress.from_values(stored)
-    if stored["iterations_in_epoch"]:
-        logger.info(
-            "fairseq orders batches in its own way, so epoch %d begins again", stored["epoch"]
-        )
-    return Progress(
-        data.plan(stored["epoch"]),
-        epoch=stored["epoch"],
-        num_updates=stored["num_updates"],
-        loss_scale=stored["loss_scale"],
     )
 
 
@@ -121,7 +135,7 @@ def _run_id(
     if own is None or own.training is None:
         return source_run if is_in_folder else ""
     # An average of the run's checkpoints belongs to no run, but lies among them.
-    is_average = is_in_folder and source.training is None
+    is_average = is_in_folder and source.training is None and not (path and is_fairseq_file(path))
     if source_run != own.training.run_id and not is_average and not config.checkpoints.no_save:
         raise DataError(
             f"{folder.path} holds a run that did not start from {path}, and would be overwritten."

@@ -25,7 +25,6 @@ class Occasion(NamedTuple):
     epoch: int
     stems: tuple[str, ...] = ()
     score: Score | None = None
-    is_best: bool = False
 
 
 class Saver:
@@ -39,7 +38,7 @@ class Saver:
 
     def save(self, state: RunState, occasion: Occasion) -> None:
         """Returns once the state is copied. Every rank calls it."""
-        self._wait()  # first, so that there is never a second copy in memory
+        self.wait()  # first, so that there is never a second copy in memory
         if len(self._failures) >= _MAX_FAILURES_IN_A_ROW:
             raise self._cannot_save()
         snapshot = state.snapshot(occasion.score, keep=self._folder.is_writer)
@@ -49,11 +48,12 @@ class Saver:
 
     def finish(self) -> None:
         """Wait until the latest checkpoint is on disk, and raise if it is not."""
-        self._wait()
+        self.wait()
         if self._failures:
             raise self._cannot_save()
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
+        """Wait until the latest checkpoint is on disk, or has failed to get there."""
         if writing := self._writing:
             self._writing = None
             writing.result()  # the supervisor's deadline bounds this
@@ -63,7 +63,7 @@ class Saver:
         stems = list(occasion.stems)
         if score := occasion.score:
             keep_best = config.keep_best_checkpoints
-            stems += earned_stems(folder.summaries(), score, updates, occasion.is_best, keep_best)
+            stems += earned_stems(folder.summaries(), score, updates, keep_best)
         try:
             folder.save(checkpoint, stems, lean_others=config.no_save_optimizer_state)
         except DataError as error:

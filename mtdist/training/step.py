@@ -92,7 +92,7 @@ class TrainingStep:
         """Add the pass to the gradients, and return its two losses."""
         parameters, progress = self.state.parameters, self.state.progress
         _seed_dropout(parameters.device, self.config.seed, progress.num_updates, *work.place)
-        with computing(corpus, work.pairs):
+        with computing("training", corpus, work.pairs):
             batch = pack_pairs(*corpus.take(work.pairs), parameters.device)
             gradient_scale = work.weight * (progress.loss_scale or 1.0)
             loss = parameters.model(batch, self.config.label_smoothing, gradient_scale)

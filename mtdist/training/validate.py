@@ -33,7 +33,7 @@ def validate(config: ValidateConfig) -> None:
         try:
             stats = validator.validate(model, corpora[0])
         except NextGeneration as request:  # with no other rank, this process can be that
-            limits = limits.within(request.ended.memory_budget)
+            limits = limits.within(request.ended.memory_budgets["validation"])
             logger.warning("out of memory: going on with --max-tokens %s", limits.max_tokens)
         else:
             log_summary(corpora.pop(0).name, {}, stats, config.log.log_format)

@@ -82,7 +82,7 @@ class Validator:
     ) -> tuple[list[float], list[list[str]]]:
         """A batch's sums, and each of its hypotheses with the reference."""
         sources, targets = corpus.take(pairs)
-        with computing(corpus, pairs):
+        with computing("validation", corpus, pairs):
             batch = pack_pairs(sources, targets, model.device)
             losses = torch.stack(model(batch, self._smoothing)).tolist()
             found = beam_search(model, sources, self._config.search) if self._bleu else []

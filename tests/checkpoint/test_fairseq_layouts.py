@@ -11,10 +11,9 @@ import torch
 
 from mtdist.checkpoint.fairseq.shapes import expected_shapes
 from mtdist.checkpoint.file import write_checkpoint
-from mtdist.checkpoint.loading import load_checkpoint, stored_model_options
+from mtdist.checkpoint.loading import load_checkpoint, stored_training_options
 from mtdist.config.model import ModelConfig
-from mtdist.config.options import flatten
-from mtdist.config.resolve import resolve
+from mtdist.config.options import build, flatten
 from tests.support.fairseq_files import Foreign, parameter_names, read_saved, with_2018_names
 from tests.support.golden import load_golden
 from tests.support.models import VOCABULARY, random_model
@@ -154,7 +153,7 @@ def test_an_average_whose_tied_matrices_are_copies(case):
 def test_a_forks_own_preset_and_layerdrop(case):
     vars(case.saved["cfg"]["model"]).update(arch="transformer_4x", encoder_layerdrop=0.2)
     case.assert_reads_the_same()
-    assert resolve(ModelConfig, [], stored_model_options(case.path)) == case.expected.model_config
+    assert build(ModelConfig, stored_training_options(case.path)) == case.expected.model_config
 
 
 def test_the_numpy_values_of_eval_bleu(trained):
@@ -196,7 +195,6 @@ def test_dictionaries_and_subwords_are_found_beside_the_file(golden, tmp_path):
 def test_our_own_files_load_by_the_same_call(trained):
     write_checkpoint(trained.expected, trained.path)
     assert load_checkpoint(trained.path).vocabularies == trained.expected.vocabularies
-    assert stored_model_options(trained.path) == flatten(trained.expected.model_config)
 
 
 @pytest.mark.parametrize(

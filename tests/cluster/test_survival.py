@@ -2,9 +2,11 @@
 
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -51,7 +53,7 @@ def test_node0_goes_on_alone_and_takes_its_peer_back(runs, unbroken):
     nodes = runs.pair(
         *ELASTIC,
         env=(
-            inject(step="await regroup", at_updates=[18]),
+            inject(step="await regroup", at_updates=[18, 19]),
             inject(step="hang", at_updates=[12]),
         ),
     )
@@ -64,8 +66,11 @@ def test_node0_goes_on_alone_and_takes_its_peer_back(runs, unbroken):
     (runs.folder / "broken" / "torch.py").write_text("raise SystemExit('no torch today')")
     assert "no torch today" in runs.node(1, *ELASTIC, env=broken).finish(1).stderr
 
+    shutil.copytree(unbroken, runs.folder / "other", symlinks=True)
+    assert "different runs" in runs.node(1, *ELASTIC, save_dir="other").finish(3).stderr
+
     finish([nodes[0], runs.node(1, *ELASTIC)])
-    assert starts(runs) == [(2, 0), (1, 8), (2, 19)]
+    assert starts(runs) == [(2, 0), (1, 8), (1, 19), (2, 20)]
     assert_same_state(runs.folder / "node1", unbroken)
 
 
@@ -122,6 +127,24 @@ def test_a_closed_terminal_saves_and_stops_unless_under_nohup(runs, prefix, exit
     saved = last_checkpoint(runs.folder / "checkpoints").training.progress["num_updates"]
     assert saved == records(runs.folder / "node0", "train_inner")[-1]["num_updates"]
     assert (saved == 24) == bool(prefix)
+
+
+@pytest.mark.parametrize(("number", "is_saved"), [(signal.SIGHUP, True), (signal.SIGTERM, False)])
+def test_a_second_signal_stops_at_once_unless_it_is_a_hangup(runs, number, is_saved):
+    node = runs.alone(env=inject(step="hold", at_updates=[3]))
+    node.wait_for("holding")
+    node.popen.send_signal(number)
+    node.wait_for("stopping after this update")
+    time.sleep(1)  # sooner, any signal is taken for an echo
+    node.popen.send_signal(number)
+    if is_saved:
+        let_go(runs)
+    assert ("The same command resumes" in node.finish(128 + number).stderr) == is_saved
+
+
+def test_a_job_that_waits_for_a_node_still_holds_its_folder(runs):
+    runs.node(0).wait_for("waiting for rank 1")
+    assert "Another job is saving to node0" in runs.alone(save_dir="node0").finish(3).stderr
 
 
 def test_all_stop_at_one_update_when_the_time_is_up(runs):

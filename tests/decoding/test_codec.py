@@ -49,10 +49,10 @@ def test_the_moses_flags():
         (
             "subword_nmt",
             CODES["fastbpe"],
-            "line 1: 'l o 5' is no subword_nmt merge. Try --bpe fast",
+            "holds no subword_nmt merges. Try --bpe fast",
         ),
         ("fastbpe", CODES["subword_nmt"], "Try --bpe subword_nmt"),
-        ("subword_nmt", "l o\nlow\n", "line 2: 'low' is no"),
+        ("subword_nmt", "l o\nlow\n", "line 2: expected two subwords"),
         ("subword_nmt", "#version: 9\nl o", "only 0.1 and 0.2"),
         ("subword_nmt", "#version: 0.2\n", "has no merges"),
         ("fastbpe", "\n", "has no merges"),

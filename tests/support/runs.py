@@ -60,9 +60,12 @@ def records(folder, event):
     return [record for record in map(json.loads, lines) if record["event"] == event]
 
 
-def assert_same_state(folder, expected_folder, stem="checkpoint_last"):
+def assert_same_state(folder, expected_folder, stem="checkpoint_last", expected_stem=None):
     """The weights and the optimizer's state, bit for bit."""
-    found, expected = last_checkpoint(folder, stem), last_checkpoint(expected_folder, stem)
+    found, expected = (
+        last_checkpoint(folder, stem),
+        last_checkpoint(expected_folder, expected_stem or stem),
+    )
     assert found.training.progress["num_updates"] == expected.training.progress["num_updates"]
     torch.testing.assert_close(found.weights, expected.weights, rtol=0, atol=0)
     torch.testing.assert_close(

@@ -157,8 +157,33 @@ def test_a_restore_never_overwrites_another_run_and_never_starts_afresh(runs, un
     result = runs.alone("--finetune-from-model", unbroken / "checkpoint_best.pt").finish(3)
     assert "holds a run that did not start from" in result.stderr
     assert last_checkpoint(runs.folder / "run").training.progress["num_updates"] == 1
-    result = runs.alone("--restore-file", "typo.pt", save_dir="new").finish(3)
-    assert "Cannot read the checkpoint typo.pt" in result.stderr
+    for flags in (
+        ("--restore-file", "typo.pt"),
+        ("--finetune-from-model", "new/checkpoint_last.pt"),
+    ):
+        result = runs.alone(*flags, save_dir="new").finish(3)
+        assert f"Cannot read the checkpoint {flags[1]}" in result.stderr
+
+
+@pytest.mark.parametrize("flag", ["--finetune-from-model", "--restore-file"])
+def test_a_file_that_has_the_default_name_is_still_a_file(runs, unbroken, flag):
+    shutil.copy(unbroken / "checkpoint1.pt", runs.folder / "checkpoint_last.pt")
+    runs.alone(flag, "./checkpoint_last.pt", "--max-update", 9).finish()
+    assert records(runs.folder / "run", "train_inner")[0]["loss"] < 6.5
+
+
+def test_a_copy_in_the_save_folder_outlives_its_own_fine_tuning(runs, unbroken):
+    (folder := runs.folder / "run").mkdir()
+    shutil.copy(unbroken / "checkpoint_best.pt", folder)
+    for rate in (0.001, 0.5):  # the second is worse, and the best of a new series all the same
+        source = "checkpoint_best.pt" if rate < 0.1 else "checkpoint_best.earlier.pt"
+        resets = ("--reset-optimizer", "--reset-meters")[: 1 + (rate > 0.1)]
+        runs.alone(
+            "--restore-file", folder / source, *resets, "--lr", rate, "--max-update", 2
+        ).finish()
+        assert_same_state(folder, folder, stem="checkpoint_best", expected_stem="checkpoint_last")
+    kept = folder / "checkpoint_best.earlier.pt"
+    assert kept.read_bytes() == (unbroken / "checkpoint_best.pt").read_bytes()
 
 
 def test_shards_take_turns_across_a_resume_and_reach_a_node_that_joins(runs, other_bin):

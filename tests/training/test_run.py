@@ -153,6 +153,15 @@ def test_fp16_finds_its_loss_scale(runs):
     assert (last["num_updates"], last["loss_scale"]) == (TOTAL_UPDATES, scales[-1])
 
 
+def test_overflows_at_the_very_end_are_saved_if_the_weights_validate(runs):
+    flags = ("--fp16", "--fp16-init-scale", 1e8, "--update-freq", 5, "--max-epoch", 1)
+    runs.alone(*flags).finish()
+    assert last_checkpoint(runs.folder / "run").training.progress["epoch"] == 2
+    assert (
+        "diverged" in runs.alone(*flags, "--disable-validation", save_dir="blind").finish(2).stderr
+    )
+
+
 def test_nodes_agree_on_the_best_precision_that_both_have(runs):
     cards = (inject(precisions=["bf16", "fp16", "fp32"]), inject(precisions=["fp16", "fp32"]))
     finish(runs.pair("--precision", "auto", "--max-update", 1, env=cards))

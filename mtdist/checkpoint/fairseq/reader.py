@@ -76,6 +76,11 @@ class FairseqFile:
         return Checkpoint(self.model_config, vocabularies, weights, training)
 
     @property
+    def progress(self) -> Values:
+        with self._expecting_fairseqs_layout():
+            return training_state.progress(self._saved)
+
+    @property
     def training_options(self) -> Values:
         return training_options(self._flags) | flatten(self.model_config)
 
@@ -137,7 +142,7 @@ class FairseqFile:
         return TrainingState(
             run_id="",
             options=self.training_options,
-            progress=training_state.progress(self._saved),
+            progress=self.progress,
             optimizer=training_state.adam_averages(self._saved, parameters, self._path),
         )
 

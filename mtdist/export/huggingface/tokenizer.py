@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from mtdist.config.options import Values
-from mtdist.export.bpe_codes import WORD_END
 from mtdist.export.job import Job
 from mtdist.export.segmentation import distinct_symbols
+from mtdist.text.bpe_codes import WORD_END
 from mtdist.text.dictionary import BOS, EOS, PAD, SPECIAL_SYMBOLS, UNK
 
 TARGET_FOLDER = "target_tokenizer"

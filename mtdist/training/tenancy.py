@@ -1,0 +1,50 @@
+"""Keeps other jobs out of a save folder for as long as this one lasts, between generations too."""
+
+import fcntl
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from mtdist.config.cluster import Address
+from mtdist.errors import DataError
+
+_PREFIX = ".job-"
+
+
+def folder_is_taken(folder: Path) -> DataError:
+    return DataError(f"Another job is saving to {folder}. Stop it, or choose another --save-dir.")
+
+
+@contextmanager
+def tenancy(folder: Path, rendezvous: Address | None) -> Iterator[None]:
+    """The nodes of one job may share the folder: they meet at one port, and so hold one file."""
+    mine = folder / f"{_PREFIX}{rendezvous.port if rendezvous else secrets.token_hex(4)}"
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    with ExitStack() as stack:
+        stack.callback(_vacate, mine, created)
+        with suppress(OSError):  # a worker will tell all the nodes what is wrong with the folder
+            folder.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(mine.open("a+b")), fcntl.LOCK_SH)
+        if any(
+            other != mine and not _remove_if_free(other) for other in folder.glob(f"{_PREFIX}*")
+        ):
+            raise folder_is_taken(folder)
+        yield
+
+
+def _vacate(mine: Path, created: list[Path]) -> None:
+    _remove_if_free(mine)
+    for path in created:
+        with suppress(OSError):  # not empty: the run has begun
+            path.rmdir()
+
+
+def _remove_if_free(path: Path) -> bool:
+    try:
+        with path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.unlink()
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
