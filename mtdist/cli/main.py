@@ -1,5 +1,7 @@
 """`mtdist COMMAND` and `mtdist-COMMAND`: dispatch, and errors as messages and exit codes."""
 
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -26,6 +28,7 @@ COMMANDS = {
     "doctor": "check this machine, and try each backend",
     "demo": "see all of it work on a toy language, in about a minute",
 }
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _USAGE = "\n".join(
     [
         "usage: mtdist COMMAND [flags]\n",
@@ -36,6 +39,9 @@ _USAGE = "\n".join(
 
 
 def main() -> None:
+    # Imports make a million objects that last, and collecting among them takes a second.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     program, arguments = Path(sys.argv[0]).name, sys.argv[1:]
     if program.startswith("mtdist-"):
         arguments.insert(0, program.removeprefix("mtdist-"))

@@ -1,5 +1,6 @@
 """A worker's side of its bond with the supervisor."""
 
+import gc
 import logging
 import os
 import queue
@@ -98,6 +99,8 @@ class SupervisorLink:
 @contextmanager
 def supervised(log: TextIO = sys.stdout, level: int = logging.INFO) -> Iterator[SupervisorLink]:
     """The body of a worker process. It reports how the block ended, and never returns."""
+    gc.freeze()
+    gc.enable()
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
     link = SupervisorLink(connection)
