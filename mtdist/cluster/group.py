@@ -5,6 +5,7 @@ import re
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,9 +67,13 @@ class Group:
     def broadcast(self, tensor: Tensor, source: int) -> None:
         """Overwrite `tensor` with that of rank `source`."""
 
-    def all_gather(self, whole: Tensor, share: Tensor) -> None:
-        """Fill `whole` with every rank's `share`, end to end."""
+    def start_all_gather(self, whole: Tensor, share: Tensor) -> Callable[[], None]:
+        """Begin filling `whole` with every rank's `share`, end to end."""
         whole.copy_(share)
+        return lambda: None
+
+    def all_gather(self, whole: Tensor, share: Tensor) -> None:
+        self.start_all_gather(whole, share)()
 
     def reduce_scatter(self, share: Tensor, whole: Tensor, op: Reduction = "sum") -> None:
         """Reduce `whole` over the ranks, and put this rank's part of the result in `share`."""
@@ -92,13 +97,7 @@ class TorchGroup(Group):
 
     def start_all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Callable[[], None]:
         with backend_errors():
-            work = dist.all_reduce(tensor, _OPS[op], async_op=True)
-
-        def wait() -> None:
-            with backend_errors():
-                work.wait()
-
-        return wait
+            return partial(_wait, dist.all_reduce(tensor, _OPS[op], async_op=True))
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         with backend_errors():
@@ -106,9 +105,9 @@ class TorchGroup(Group):
             dist.broadcast(carrier, source)
             tensor.copy_(carrier)
 
-    def all_gather(self, whole: Tensor, share: Tensor) -> None:
+    def start_all_gather(self, whole: Tensor, share: Tensor) -> Callable[[], None]:
         with backend_errors():
-            _all_gather(whole, share)
+            return partial(_wait, _all_gather(whole, share, async_op=True))
 
     def reduce_scatter(self, share: Tensor, whole: Tensor, op: Reduction = "sum") -> None:
         with backend_errors():
@@ -142,3 +141,8 @@ class TorchGroup(Group):
         with backend_errors():
             dist.all_gather(list(gathered), mine.to(self.transport_device))
         return [row.tobytes() for row in gathered.cpu().numpy()]
+
+
+def _wait(work: Any) -> None:
+    with backend_errors():
+        work.wait()

@@ -96,8 +96,10 @@ class OptimizationConfig:
     """The probability that is spread over the wrong tokens."""
     sentence_avg: bool = False
     """Average the gradient over sentences, not over target tokens."""
-    optimizer: Literal["adam"] = "adam"
-    """The optimizer."""
+    optimizer: Literal["adam", "muon"] = "adam"
+    """muon orthogonalises the steps of the layers' matrices, and leaves the rest to Adam."""
+    muon_momentum: Probability = 0.95
+    """Muon's Nesterov momentum."""
     adam_betas: Annotated[CommaList[Probability], Field(min_length=2, max_length=2)] = (0.9, 0.999)
     """Decay rates of Adam's two averages."""
     adam_eps: PositiveFloat = 1e-8

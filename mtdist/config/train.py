@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
 from mtdist.config.checkpoints import CheckpointConfig, RestoreConfig
 from mtdist.config.cluster import ClusterConfig
@@ -15,6 +15,7 @@ from mtdist.config.options import (
     PER_NODE,
     CommaList,
     Flag,
+    Probability,
     Text,
     UserPath,
     build,
@@ -25,6 +26,7 @@ from mtdist.config.options import (
 from mtdist.errors import ConfigError
 
 DEFAULT_MAX_TOKENS = 4096
+Compression = Literal["none", "bf16", "int8"]
 
 
 def _parse_json(value: object) -> object:
@@ -145,6 +147,24 @@ class ParallelConfig:
 
 
 @section
+class LinkConfig:
+    """Slow links and unequal nodes."""
+
+    grad_compress: Compression = "none"
+    """Send gradients in this form: bf16 halves the traffic, and between two ranks int8 quarters
+    it. Updates change a little."""
+    sync_every: PositiveInt = 1
+    """Let each rank take this many updates on its own before their weights are joined, which
+    divides the traffic by as much and costs some quality. Validating or saving joins them early."""
+    outer_lr: PositiveFloat = 0.7
+    """With --sync-every: the learning rate of the step that joins them."""
+    outer_momentum: Probability = 0.5
+    """With --sync-every: that step's Nesterov momentum."""
+    balance: bool = False
+    """Deal micro-batches by the ranks' measured speeds. Updates change only by rounding."""
+
+
+@section
 class LogConfig(LogFormatConfig):
     """Logging."""
 
@@ -169,6 +189,7 @@ class TrainConfig:
     restore: RestoreConfig
     log: LogConfig
     parallel: ParallelConfig
+    link: LinkConfig
     device: DeviceConfig
     cluster: ClusterConfig
 
@@ -182,6 +203,15 @@ class TrainConfig:
         for setting, is_set in need_scores.items():
             if is_set and self.validation.disable_validation:
                 raise ConfigError(f"{setting} needs the scores that --disable-validation forbids.")
+        need_whole_model = {
+            "--balance": self.link.balance,
+            "--sync-every": self.link.sync_every > 1,
+            "--grad-compress int8": self.link.grad_compress == "int8",
+            "--optimizer muon": optimization.optimizer == "muon",
+        }
+        for setting, is_set in need_whole_model.items():
+            if is_set and self.parallel.ddp_backend == "fully_sharded":
+                raise ConfigError(f"{setting} does not work with --ddp-backend fully_sharded.")
         if self.cluster.min_world_size and self.checkpoints.no_save:
             raise ConfigError("--min-world-size needs the checkpoints that --no-save forbids.")
         if unknown := set(self.restore.inherit_options or ()) - set(options_of(ModelConfig)):

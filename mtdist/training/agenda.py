@@ -8,13 +8,10 @@ from mtdist.config.train import TrainConfig
 from mtdist.training.progress import Progress
 from mtdist.training.schedule import learning_rate
 
-_UPDATES_BETWEEN_COMPARISONS = 100
-
 
 @dataclass(frozen=True)
 class Agenda:
     ends_epoch: bool
-    compare_ranks: bool
     validate: bool
     save: bool
     stems: tuple[str, ...]
@@ -50,7 +47,6 @@ def agenda_after_step(
     save = by_epoch or by_updates or by_clock or is_final
     return Agenda(
         ends_epoch=ends_epoch,
-        compare_ranks=validate or save or every(steps=_UPDATES_BETWEEN_COMPARISONS),
         validate=validate,
         save=save,
         stems=tuple(stem for stem, applies in stems.items() if applies),

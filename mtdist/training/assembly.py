@@ -21,6 +21,7 @@ from mtdist.training.folders import claim_folder
 from mtdist.training.inputs import TrainingData
 from mtdist.training.loop import Run
 from mtdist.training.overflow import OverflowPolicy
+from mtdist.training.pace import Paces
 from mtdist.training.progress import Progress
 from mtdist.training.reporting import Reporter
 from mtdist.training.saver import Occasion, Saver
@@ -54,9 +55,9 @@ def assembled_run(
     _settle_plan(progress, data)
     logger.info(f"num. model params: {state.parameters.size:,}")
 
-    dealer = Dealer(
-        group, data.limits.within(budgets.get("training")), in_lockstep=state.parameters.is_sharded
-    )
+    is_sharded = state.parameters.is_sharded
+    dealer = Dealer(group, data.limits.within(budgets.get("training")), in_lockstep=is_sharded)
+    paces = Paces(group.world_size, may_suggest_balance=not (config.link.balance or is_sharded))
     validator = Validator(
         config.validation.scoring,
         config.optimization.label_smoothing,
@@ -75,7 +76,7 @@ def assembled_run(
         data,
         connection,
         state,
-        TrainingStep(state, dealer, config.optimization, group, supervisor),
+        TrainingStep(state, dealer, paces, config, group, supervisor),
         OverflowPolicy(
             config.optimization, precision, config.micro_batches_per_update(1), progress
         ),

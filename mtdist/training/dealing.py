@@ -28,14 +28,18 @@ class Dealer:
     in_lockstep: bool
     """Sharded ranks exchange weights in every pass, so each must run equally many."""
 
-    def deal(self, corpus: ParallelCorpus, micro_batches: Sequence[Indices]) -> list[Pass]:
-        """This rank's passes."""
+    def deal(
+        self, corpus: ParallelCorpus, micro_batches: Sequence[Indices], speeds: Sequence[float] = ()
+    ) -> list[Pass]:
+        """This rank's passes: in turn, or given the ranks' `speeds`, so that all end together."""
         ranks, rank = self.group.world_size, self.group.rank
         passes = [
             Pass(pairs, (index, number))
             for index, micro_batch in enumerate(micro_batches)
             for number, pairs in enumerate(self.slices(corpus, micro_batch))
         ]
+        if speeds:
+            return _by_speed(corpus, passes, speeds)[rank]
         mine = passes[rank::ranks]
         if self.in_lockstep and len(mine) < len(passes[::ranks]):
             mine.append(replace(passes[0], pairs=passes[0].pairs[:2], weight=0))
@@ -43,3 +47,28 @@ class Dealer:
 
     def slices(self, corpus: ParallelCorpus, micro_batch: Indices) -> list[Indices]:
         return batch_pairs(corpus, micro_batch, replace(self.limits, multiple=1))
+
+
+def sizes_of(corpus: ParallelCorpus, passes: Sequence[Pass]) -> tuple[int, int, int]:
+    """The source tokens, the target tokens and the sentences."""
+    batches = [work.pairs for work in passes if work.weight]
+    sources, targets = (
+        sum(int(side.lengths[pairs].sum()) for pairs in batches)
+        for side in (corpus.source, corpus.target)
+    )
+    return sources, targets, sum(map(len, batches))
+
+
+def _by_speed(
+    corpus: ParallelCorpus, passes: list[Pass], speeds: Sequence[float]
+) -> list[list[Pass]]:
+    """The largest first, each to the rank that would have it done soonest."""
+    hands: list[list[Pass]] = [[] for _ in speeds]
+    loads = [0] * len(speeds)
+    sized = [(sum(sizes_of(corpus, [work])[:2]), work) for work in passes]
+    for tokens, work in sorted(sized, key=lambda item: -item[0]):
+        ends = [(load + tokens) / speed for load, speed in zip(loads, speeds, strict=True)]
+        rank = ends.index(min(ends))
+        hands[rank].append(work)
+        loads[rank] += tokens
+    return hands

@@ -12,14 +12,15 @@ from mtdist.training.state import RunState
 
 def repair_drift(state: RunState, group: Group) -> list[int]:
     """Give every rank the weights and optimizer of rank 0. Returns the ranks that differed."""
-    if group.world_size == 1 or state.parameters.is_sharded:
+    if group.world_size == 1 or not (vectors := state.replicas):
         return []
-    vectors = [*state.parameters.masters, *(a for (a,) in state.optimizer.averages.values())]
     checksums = group.all_gather_list([*map(_checksum, vectors)])
     if drifted := [rank for rank, own in enumerate(checksums) if own != checksums[0]]:
         for vector in vectors:
             group.broadcast(vector, source=0)
         state.parameters.publish()
+        if state.outer:
+            state.outer.begin_round()
     return drifted
 
 

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from mtdist.cluster.group import Group
+from mtdist.config.train import Compression
+from mtdist.training.compression import start_sum
 from mtdist.training.parameters import ROW_LENGTH, FlatParameters, Parts
 
 # Enough buckets for the link to work while backward runs, even for a small model.
@@ -49,9 +51,11 @@ class _Bucket:
 
 
 class ReplicatedGradients(Gradients):
-    def __init__(self, parameters: FlatParameters, group: Group) -> None:
+    def __init__(
+        self, parameters: FlatParameters, group: Group, compression: Compression = "none"
+    ) -> None:
         self.total = torch.zeros_like(parameters.master, device=parameters.device)
-        self._group = group
+        self._start_sum = partial(start_sum, group=group, compression=compression)
         self._buckets = _make_buckets(parameters, self.total)
         self._reductions: list[Callable[[], None]] = []
         self._is_last_backward = False
@@ -99,7 +103,7 @@ class ReplicatedGradients(Gradients):
         for bucket in self._buckets[len(self._reductions) :]:
             if bucket.pending:
                 return
-            self._reductions.append(self._group.start_all_reduce(bucket.total))
+            self._reductions.append(self._start_sum(bucket.total))
 
 
 def _make_buckets(parameters: FlatParameters, total: Tensor) -> list[_Bucket]:

@@ -1,19 +1,26 @@
-"""What the link costs each update, and whether the further ranks are worth it."""
+"""What the link costs each update, and what would make the further ranks worth it."""
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from mtdist.cluster.bandwidth import all_reduce_seconds
+from mtdist.config.train import Compression, LinkConfig
+from mtdist.training.compression import bytes_per_number
 
 logger = logging.getLogger(__name__)
 
 _TOLERABLE_SHARE = 0.25
+_SYNC_INTERVALS = (10, 20, 50, 100, 200)
 
 
 @dataclass(frozen=True)
 class LinkCost:
     """A prediction that counts on no overlap of the exchange with backward."""
 
-    link_seconds: float
+    config: LinkConfig
+    busbw: float
+    parameters: int
     micro_batch_seconds: float
     """On the slowest rank."""
     micro_batches: int
@@ -21,28 +28,49 @@ class LinkCost:
     world_size: int
 
     @property
+    def link_seconds(self) -> float:
+        size = self.parameters * bytes_per_number(self.config.grad_compress, self.world_size)
+        return all_reduce_seconds(int(size), self.world_size, self.busbw) / self.config.sync_every
+
+    @property
     def update_seconds(self) -> float:
         each = math.ceil(self.micro_batches / self.world_size)
         return each * self.micro_batch_seconds + self.link_seconds
 
     @property
+    def share(self) -> float:
+        return self.link_seconds / self.update_seconds
+
+    @property
     def loses_to_one_rank(self) -> bool:
         return self.update_seconds > self.micro_batches * self.micro_batch_seconds
 
-    @property
-    def advisable_update_freq(self) -> int:
-        compute_seconds = self.link_seconds * (1 - _TOLERABLE_SHARE) / _TOLERABLE_SHARE
-        return math.ceil(compute_seconds / self.micro_batch_seconds)
-
     def log(self) -> None:
-        share = self.link_seconds / self.update_seconds
-        prediction = f"about {share:.0%} of each update ({self.link_seconds:.2g} s)"
-        if not self.loses_to_one_rank:
-            logger.info("the link will take up to %s", prediction)
-            return
-        logger.warning(
-            f"The link is so slow that {self.world_size} ranks will train more slowly than one: it "
-            f"will take {prediction}. --update-freq {self.advisable_update_freq} would bring that "
-            f"to {_TOLERABLE_SHARE:.0%}, with larger batches; so would a higher --max-tokens. Or "
-            f"train on one node with --update-freq {self.micro_batches}."
-        )
+        prediction = f"about {self.share:.0%} of each update ({self.link_seconds:.2g} s)"
+        if self.loses_to_one_rank:
+            logger.warning(
+                f"The link is so slow that {self.world_size} ranks will train more slowly than "
+                f"one: it will take {prediction}. {self._advice()} Or train on one node with "
+                f"--update-freq {self.micro_batches}."
+            )
+        else:
+            advice = f". {self._advice()}" if self.share > _TOLERABLE_SHARE else ""
+            logger.info("the link will take up to %s%s", prediction, advice)
+
+    def _advice(self) -> str:
+        compute_seconds = self.link_seconds * (1 - _TOLERABLE_SHARE) / _TOLERABLE_SHARE
+        frequency = math.ceil(compute_seconds / self.micro_batch_seconds)
+        best: Compression = "int8" if self.world_size < 4 else "bf16"
+        compressed = replace(self, config=replace(self.config, grad_compress=best))
+        options = [f"to {_TOLERABLE_SHARE:.0%} with --update-freq {frequency} (larger batches)"]
+        if compressed.share < self.share:
+            options.append(f"to {compressed.share:.0%} with --grad-compress {best}")
+        if compressed.share > _TOLERABLE_SHARE:
+            trials = [
+                replace(compressed, config=replace(compressed.config, sync_every=n))
+                for n in _SYNC_INTERVALS
+            ]
+            local = next((t for t in trials if t.share < _TOLERABLE_SHARE / 2), trials[-1])
+            flags = f"--grad-compress {best} --sync-every {local.config.sync_every}"
+            options.append(f"to {local.share:.0%} with {flags} (some loss of quality)")
+        return f"It would fall {', or '.join(options)}."

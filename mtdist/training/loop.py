@@ -3,13 +3,13 @@
 import logging
 import math
 import signal
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from mtdist.checkpoint.file import Score
 from mtdist.cluster.backend import Connection
-from mtdist.cluster.bandwidth import all_reduce_seconds
 from mtdist.cluster.messages import Ended
 from mtdist.cluster.worker_side import NextGeneration
 from mtdist.config.train import TrainConfig
@@ -30,6 +30,8 @@ from mtdist.training.step import News, TrainingStep
 from mtdist.training.validation import Validator, as_score
 
 logger = logging.getLogger(__name__)
+
+_UPDATES_BETWEEN_COMPARISONS = 100
 
 
 @dataclass
@@ -94,10 +96,7 @@ class Run:
     def _follow(self, agenda: Agenda, news: News) -> None:
         progress, epoch = self.state.progress, self.state.progress.epoch
         must_end = news.stop_signal or news.wants_regroup
-        if (agenda.compare_ranks or must_end) and (
-            ranks := repair_drift(self.state, self.connection.group)
-        ):
-            self.reporter.drift(ranks)
+        self._align_ranks(must_be_equal=bool(agenda.validate or agenda.save or must_end))
         is_sound, score, is_best = not self.overflows.weights_are_suspect, None, False
         if agenda.validate and self.data.valid:
             is_sound, score, is_best = self._validate()
@@ -116,6 +115,18 @@ class Run:
             is_saved = self._save(Occasion(epoch, agenda.stems, score), is_sound)
         if must_end and not is_final:
             self._end_generation(news, is_saved)
+
+    def _align_ranks(self, *, must_be_equal: bool) -> None:
+        state, started = self.state, time.perf_counter()
+        if state.outer:
+            if not (must_be_equal or state.outer.local_updates >= self.config.link.sync_every):
+                return
+            state.outer.step()
+            self.reporter.note_time(time.perf_counter() - started)
+        elif not must_be_equal and state.progress.num_updates % _UPDATES_BETWEEN_COMPARISONS:
+            return
+        if ranks := repair_drift(state, self.connection.group):
+            self.reporter.drift(ranks)
 
     def _validate(self) -> tuple[bool, Score | None, bool]:
         """Report on every split. Says if all is finite, the score, and if that is a new best."""
@@ -168,9 +179,10 @@ class Run:
         if self.data.valid:
             self.state.parameters.whole_model()
         if (busbw := self.connection.busbw) and not self.state.parameters.is_sharded:
-            gradient_bytes = self.state.gradients.totals[0].nbytes
             LinkCost(
-                link_seconds=all_reduce_seconds(gradient_bytes, group.world_size, busbw),
+                self.config.link,
+                busbw,
+                self.state.parameters.size,
                 micro_batch_seconds=max(group.all_gather_list(seconds)),
                 micro_batches=self.config.micro_batches_per_update(self.state.progress.epoch),
                 world_size=group.world_size,

@@ -1,10 +1,9 @@
 """fairseq's Adam, as one fused step on the master weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 from torch.optim.adamw import adamw
 
 from mtdist.config.optimization import OptimizationConfig
@@ -14,20 +13,30 @@ from mtdist.training.parameters import Parameters, Parts
 class Adam:
     def __init__(self, parameters: Parameters, config: OptimizationConfig) -> None:
         self._parameters, self._config = parameters, config
-        self.averages = {
+        self.averages: dict[str, Parts] = {
             name: [torch.zeros_like(master) for master in parameters.masters]
             for name in ("exp_avg", "exp_avg_sq")
         }
 
     def step(self, totals: Parts, scale: float, learning_rate: float, steps_taken: int) -> None:
         """The gradient is `totals`, which this uses up, times `scale`."""
-        masters, (beta1, beta2) = list(self._parameters.masters), self._config.adam_betas
         torch._foreach_mul_(list(totals), scale)
+        device = self._parameters.masters[0].device
+        self._update([total.to(device) for total in totals], learning_rate, steps_taken)
+        self._parameters.publish()
+
+    def _update(self, gradients: Parts, learning_rate: float, steps_taken: int) -> None:
+        vectors = [self._parameters.masters, gradients, *self.averages.values()]
+        self._adam(vectors, learning_rate, steps_taken)
+
+    def _adam(self, vectors: Sequence[Parts], learning_rate: float, steps_taken: int) -> None:
+        masters, gradients, first, second = map(list, vectors)
+        beta1, beta2 = self._config.adam_betas
         adamw(
             masters,
-            [total.to(masters[0].device) for total in totals],
-            self.averages["exp_avg"],
-            self.averages["exp_avg_sq"],
+            gradients,
+            first,
+            second,
             max_exp_avg_sqs=[],
             state_steps=list(masters[0].new_full((len(masters),), steps_taken)),
             fused=True,
@@ -40,17 +49,3 @@ class Adam:
             # fairseq adds epsilon before the bias correction, and torch after it.
             eps=self._config.adam_eps / math.sqrt(1 - beta2 ** (steps_taken + 1)),
         )
-        self._parameters.publish()
-
-    def gather_state(self, *, keep: bool = True) -> dict[str, Tensor]:
-        """Copies of the averages, by `average.parameter` name."""
-        return {
-            f"{average}.{name}": whole
-            for average, parts in self.averages.items()
-            for name, whole in self._parameters.gather(parts, keep=keep).items()
-        }
-
-    def load_state(self, state: Mapping[str, Tensor]) -> None:
-        for average, parts in self.averages.items():
-            own = {name.removeprefix(f"{average}."): whole for name, whole in state.items()}
-            self._parameters.fill(parts, own)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mtdist.cluster.group import Group
-from mtdist.config.train import ParallelConfig
+from mtdist.config.train import LinkConfig, ParallelConfig
 from mtdist.model.packing import Packed
 from mtdist.model.transformer import Transformer
 from mtdist.training.gradients import Gradients, ReplicatedGradients
@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 def parallelize(
     model: Transformer,
     config: ParallelConfig,
+    link: LinkConfig,
     device: torch.device,
     dtype: torch.dtype,
     group: Group,
@@ -41,12 +42,14 @@ def parallelize(
     if config.ddp_backend == "fully_sharded" and group.world_size > 1:
         from mtdist.training.sharding import ShardedGradients, ShardedParameters  # a slow import
 
-        sharded = ShardedParameters(model, device, dtype, group, offload=config.cpu_offload)
+        sent = torch.bfloat16 if link.grad_compress == "bf16" else torch.float32
+        sharded = ShardedParameters(model, device, dtype, sent, group, offload=config.cpu_offload)
         return sharded, ShardedGradients(sharded, group)
     if config.ddp_backend == "fully_sharded":
         logger.info("there is one rank, so it holds the whole model")
     flat = FlatParameters(model, device, dtype, offload=config.cpu_offload)
-    return flat, ReplicatedGradients(flat, group)
+    partners = group if link.sync_every == 1 else Group()
+    return flat, ReplicatedGradients(flat, partners, link.grad_compress)
 
 
 def _in_training(

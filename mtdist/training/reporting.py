@@ -53,6 +53,11 @@ class Reporter:
         logging.getLogger("train_inner").info(line)
         self._publish("train_inner", "train_inner", stats)
 
+    def note_time(self, seconds: float) -> None:
+        """Count work between updates as theirs, so that the rates are true."""
+        self._recent.seconds += seconds
+        self._progress.epoch_totals.seconds += seconds
+
     def epoch(self) -> None:
         epoch, totals = self._progress.epoch, self._progress.epoch_totals
         logger.info("end of epoch %d (average epoch stats below)", epoch)

@@ -28,6 +28,7 @@ class ShardedParameters(Parameters):
         model: Transformer,
         device: torch.device,
         dtype: torch.dtype,
+        gradient_dtype: torch.dtype,
         group: Group,
         *,
         offload: bool,
@@ -39,7 +40,7 @@ class ShardedParameters(Parameters):
             buffer.data = buffer.to(device, dtype)
         # The embeddings stay with the root: tied weights in two units silently go wrong.
         for unit in [*model.layers(), model]:
-            self._shard(unit, offload)
+            self._shard(unit, gradient_dtype, offload)
         self.shards = list(model.parameters())
 
     @property
@@ -74,13 +75,13 @@ class ShardedParameters(Parameters):
     def _rows_per_rank(self, shape: torch.Size) -> int:
         return -(-shape[0] // self._group.world_size)
 
-    def _shard(self, unit: nn.Module, offload: bool) -> None:
+    def _shard(self, unit: nn.Module, gradient_dtype: torch.dtype, offload: bool) -> None:
         is_gpu = self.device.type == "cuda"
         sharded = fully_shard(
             unit,
             # A mesh with a group of its own would have torch's timeout instead of ours.
             mesh=DeviceMesh.from_group(dist.group.WORLD, self.device.type),  # type: ignore[arg-type]
-            mp_policy=MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False),
+            mp_policy=MixedPrecisionPolicy(self._dtype, gradient_dtype, cast_forward_inputs=False),
             offload_policy=CPUOffloadPolicy(pin_memory=is_gpu) if offload else OffloadPolicy(),
         )
         sharded.set_gradient_divide_factor(1)  # the step divides, by the gathered sample size

@@ -99,6 +99,12 @@ def _from_checkpoint(
     ]:
         logger.info("changed since the checkpoint: %s", "; ".join(changes))
     weights, optimizer = checkpoint.weights, training.optimizer
+    earlier, now = training.options.get("optimizer", "adam"), config.optimization.optimizer
+    if optimizer and earlier != now:
+        raise ConfigError(
+            f"The checkpoint holds the state of --optimizer {earlier}, which {now} cannot use. "
+            "Add --reset-optimizer."
+        )
     if not optimizer and not is_restored and progress.num_updates:
         logger.warning("%s has no optimizer state, so the update count starts again", name)
         progress.reset(["optimizer"], data.plan(epoch=1))

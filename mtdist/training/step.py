@@ -12,13 +12,14 @@ from torch import Tensor
 
 from mtdist.cluster.group import Group
 from mtdist.cluster.worker_side import SupervisorLink
-from mtdist.config.optimization import OptimizationConfig
+from mtdist.config.train import TrainConfig
 from mtdist.data.data_bin import ParallelCorpus
 from mtdist.data.indexed import Indices
 from mtdist.model.device import default_generator
 from mtdist.model.packing import pack_pairs
-from mtdist.training.dealing import Dealer, Pass
+from mtdist.training.dealing import Dealer, Pass, sizes_of
 from mtdist.training.memory import computing
+from mtdist.training.pace import Paces, Stopwatch
 from mtdist.training.progress import Totals
 from mtdist.training.schedule import learning_rate
 from mtdist.training.state import RunState
@@ -36,7 +37,8 @@ class News(NamedTuple):
 class TrainingStep:
     state: RunState
     dealer: Dealer
-    config: OptimizationConfig
+    paces: Paces
+    config: TrainConfig
     group: Group
     supervisor: SupervisorLink
 
@@ -44,41 +46,59 @@ class TrainingStep:
         self, corpus: ParallelCorpus, micro_batches: Sequence[Indices]
     ) -> tuple[Totals | None, News]:
         """The totals are None if the gradient was not finite; the weights are then as they were."""
-        started, config, link = time.perf_counter(), self.config, self.supervisor
-        gradients, progress = self.state.gradients, self.state.progress
-        losses = torch.zeros(2, dtype=torch.float64, device=self.state.parameters.device)
-        tokens = sentences = 0
+        started, state, link = time.perf_counter(), self.state, self.supervisor
+        losses = torch.zeros(2, dtype=torch.float64, device=state.parameters.device)
+        passes = self.dealer.deal(
+            corpus, micro_batches, self.paces.speeds if self.config.link.balance else ()
+        )
 
-        gradients.clear()
-        passes = self.dealer.deal(corpus, micro_batches)
+        stopwatch = Stopwatch(state.parameters.device)
+        state.gradients.clear()
         for work in passes:
             loss = self._forward_and_backward(corpus, work, is_last=work is passes[-1])
             if work.weight:
                 losses += loss
-                tokens += int(corpus.target.lengths[work.pairs].sum())
-                sentences += len(work.pairs)
-        norm = gradients.sum_over_ranks()
+        stopwatch.stop()
+        norm = state.gradients.sum_over_ranks()
 
         *sums, raw_norm = torch.cat([losses, norm[None]]).tolist()  # waits for the device
+        sources, targets, sentences = sizes_of(corpus, passes)
         own_news = News(link.stop_signal, link.wants_regroup, link.seconds)
-        reports = self.group.all_gather_list([[*sums, tokens, sentences], raw_norm, own_news])
-        outputs, raw_norms, all_news = zip(*reports, strict=True)
+        report = [
+            [*sums, targets, sentences],
+            raw_norm,
+            [sources + targets, stopwatch.seconds],
+            own_news,
+        ]
+        outputs, raw_norms, paces, all_news = zip(*self.group.all_gather_list(report), strict=True)
+        self.paces.note(paces)
         news = News(*map(max, zip(*all_news, strict=True)))
         if not all(map(math.isfinite, raw_norms)):
             return None, news
 
         totals = sum((Totals(*output) for output in outputs), Totals(batches=1))
-        sample_size = totals.sentences if config.sentence_avg else totals.tokens
-        scale = 1 / ((progress.loss_scale or 1.0) * sample_size)
-        # Unlike devices round the norm differently, and all must clip alike.
-        totals.gradient_norm = raw_norms[0] * scale
-        if 0 < config.clip_norm < totals.gradient_norm:
-            scale *= config.clip_norm / (totals.gradient_norm + 1e-6)
-            totals.clipped = 1
-        rate = learning_rate(config, progress)
-        self.state.optimizer.step(gradients.totals, scale, rate, progress.num_updates)
+        if (
+            state.outer is None
+        ):  # unlike devices round the norm differently, and all must clip alike
+            totals += self._step_optimizer(totals, raw_norms[0])
+        else:
+            state.outer.local_updates += 1
+            if passes:
+                totals += self._step_optimizer(Totals(*outputs[self.group.rank]), raw_norm)
         totals.seconds = time.perf_counter() - started
         return totals, news
+
+    def _step_optimizer(self, behind_gradient: Totals, raw_norm: float) -> Totals:
+        """Returns the gradient's norm, and whether it was clipped."""
+        config, progress = self.config.optimization, self.state.progress
+        sample_size = behind_gradient.sentences if config.sentence_avg else behind_gradient.tokens
+        scale = 1 / ((progress.loss_scale or 1.0) * sample_size)
+        norm = raw_norm * scale
+        if is_clipped := 0 < config.clip_norm < norm:
+            scale *= config.clip_norm / (norm + 1e-6)
+        rate = learning_rate(config, progress)
+        self.state.optimizer.step(self.state.gradients.totals, scale, rate, progress.num_updates)
+        return Totals(gradient_norm=norm, clipped=int(is_clipped))
 
     def rehearse(self, corpus: ParallelCorpus, micro_batch: Indices) -> float:
         """The seconds that this rank takes over a micro-batch. Changes nothing."""
@@ -91,11 +111,12 @@ class TrainingStep:
     def _forward_and_backward(self, corpus: ParallelCorpus, work: Pass, *, is_last: bool) -> Tensor:
         """Add the pass to the gradients, and return its two losses."""
         parameters, progress = self.state.parameters, self.state.progress
-        _seed_dropout(parameters.device, self.config.seed, progress.num_updates, *work.place)
+        config = self.config.optimization
+        _seed_dropout(parameters.device, config.seed, progress.num_updates, *work.place)
         with computing("training", corpus, work.pairs):
             batch = pack_pairs(*corpus.take(work.pairs), parameters.device)
             gradient_scale = work.weight * (progress.loss_scale or 1.0)
-            loss = parameters.model(batch, self.config.label_smoothing, gradient_scale)
+            loss = parameters.model(batch, config.label_smoothing, gradient_scale)
             self.state.gradients.add(loss.smoothed, is_last=is_last)
         self.supervisor.heartbeat()
         return torch.stack(loss).detach()

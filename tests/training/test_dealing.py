@@ -44,3 +44,15 @@ def test_any_world_size_computes_the_same_passes_and_each_pair_once(
         assert budget or len(passes) == len(update)
         seen += [pair for work in passes for pair in work.pairs]
     assert sorted(seen) == list(range(len(lengths)))
+
+
+@given(speeds=st.lists(st.integers(1, 4), min_size=1, max_size=4))
+def test_balancing_deals_every_pass_once_and_by_speed(speeds):
+    corpus, count = corpus_of([(9, 9)] * 200), 3 * sum(speeds)
+    update = np.split(np.arange(2 * count), count)
+    hands = [
+        Dealer(rank_of(rank, len(speeds)), BatchLimits(None), False).deal(corpus, update, speeds)
+        for rank in range(len(speeds))
+    ]
+    assert sorted(work.place[0] for hand in hands for work in hand) == list(range(count))
+    assert [len(hand) for hand in hands] == [3 * speed for speed in speeds]

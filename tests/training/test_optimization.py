@@ -10,7 +10,7 @@ from mtdist.config.optimization import OptimizationConfig
 from mtdist.config.options import build
 from mtdist.model.packing import pack_pairs
 from mtdist.training.gradients import ReplicatedGradients
-from mtdist.training.link_cost import LinkCost
+from mtdist.training.muon import Muon
 from mtdist.training.optimizer import Adam
 from mtdist.training.overflow import OverflowPolicy
 from mtdist.training.parameters import FlatParameters
@@ -33,6 +33,40 @@ def test_adam_adds_epsilon_before_the_bias_correction():
         size = 0.05 * math.sqrt(1 - 0.98**step) / (1 - 0.9**step)
         weights = weights * (1 - 0.05 * 0.3) - size * mean / (square.sqrt() + 0.1)
     torch.testing.assert_close(parameters.master, weights)
+
+
+def test_muon_steps_matrices_as_torchs_does_and_the_rest_as_adam():
+    config = optimization(optimizer="muon", weight_decay=0.1)
+    ours, plain = (FlatParameters(random_model(), CPU, torch.float32) for _ in range(2))
+    before = ours.gather(ours.masters)
+    name = "decoder.layers.1.self_attn.qkv_proj.weight"
+    matrices = [m.clone() for m in (*before[name].chunk(3), before["encoder.layers.0.fc1.weight"])]
+    theirs = torch.optim.Muon(matrices, 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    muon, adam = Muon(ours, config, torch.float32), Adam(plain, config)
+    for step in range(3):
+        gradient = torch.randn_like(ours.master)
+        named = ours.by_name(gradient)
+        for matrix, grad in zip(
+            matrices, (*named[name].chunk(3), named["encoder.layers.0.fc1.weight"]), strict=True
+        ):
+            matrix.grad = grad.clone()
+        theirs.step()
+        for optimizer in (muon, adam):
+            optimizer.step([gradient.clone()], 1, 0.01, step)
+
+    after, by_adam = ours.gather(ours.masters), plain.gather(plain.masters)
+    for key, expected in (
+        (name, torch.cat(matrices[:3])),
+        ("encoder.layers.0.fc1.weight", matrices[3]),
+    ):
+        # torch orthogonalises in bf16.
+        assert (after[key] - expected).norm() < 0.05 * (expected - before[key]).norm()
+    for key in (
+        "encoder.embed_tokens.weight",
+        "decoder.output_projection.weight",
+        "decoder.layers.0.fc2.bias",
+    ):
+        torch.testing.assert_close(after[key], by_adam[key])
 
 
 def test_steps_too_small_for_bf16_add_up_in_the_master_weights():
@@ -88,14 +122,6 @@ def test_gradients_are_gathered_without_waiting_for_the_device():
     gradients.add(model(pack_pairs(*[random_sentences(5, 1)] * 2, meta)).smoothed, is_last=True)
     parameters.publish()
     assert gradients.sum_over_ranks().device == meta
-
-
-@pytest.mark.parametrize(("link_seconds", "loses"), [(0.9, False), (3.0, True)])
-def test_the_cost_of_the_link(caplog, link_seconds, loses):
-    cost = LinkCost(link_seconds, micro_batch_seconds=1.0, micro_batches=2, world_size=2)
-    cost.log()
-    assert cost.loses_to_one_rank == loses
-    assert ("about 75% of each update (3 s). --update-freq 9 " in caplog.text) == loses
 
 
 def test_the_loss_scale_halves_on_overflow_and_doubles_after_a_calm_window():

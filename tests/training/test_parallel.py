@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mtdist.cluster.group import Group
-from mtdist.config.train import ParallelConfig
+from mtdist.config.train import LinkConfig, ParallelConfig
 from mtdist.model.packing import pack_pairs
 from mtdist.training.parallelize import parallelize
 from tests.support.models import CPU, random_model, random_sentences
@@ -68,7 +68,7 @@ def test_checkpointing_keeps_less_and_gives_the_same_gradients_with_dropout_on()
     def gradients_and_saved_bytes(checkpoints):
         model = random_model(dropout=0.3, attention_dropout=0.2, activation_dropout=0.1)
         config = ParallelConfig(checkpoint_activations=checkpoints)
-        _, gradients = parallelize(model, config, CPU, torch.float32, Group())
+        _, gradients = parallelize(model, config, LinkConfig(), CPU, torch.float32, Group())
         saved, batch = [], pack_pairs(*[random_sentences(40, seed=1)] * 2, CPU)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             loss = model(batch).smoothed
@@ -83,7 +83,9 @@ def test_checkpointing_keeps_less_and_gives_the_same_gradients_with_dropout_on()
 def test_offloading_leaves_only_the_computing_copy_on_the_device():
     meta = torch.device("meta")
     config = ParallelConfig(cpu_offload=True)
-    parameters, gradients = parallelize(random_model(), config, meta, torch.bfloat16, Group())
+    parameters, gradients = parallelize(
+        random_model(), config, LinkConfig(), meta, torch.bfloat16, Group()
+    )
     assert (parameters.master.device, parameters.master.dtype) == (CPU, torch.float32)
     assert {(p.device, p.dtype) for p in parameters.model.parameters()} == {(meta, torch.bfloat16)}
     assert gradients.total.device == meta

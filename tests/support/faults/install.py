@@ -30,6 +30,7 @@ def install(
     save=None,
     memory=None,
     pause=None,
+    seconds_per_pass=0,
     on_request=None,
     precisions=None,
     torch_version=None,
@@ -42,6 +43,7 @@ def install(
     once: only the first worker to get there meets it.
     memory: arguments for `_run_out_of_memory`.
     pause: seconds by which to delay the first call of each function, by its dotted name.
+    seconds_per_pass: how much longer each forward pass takes.
     on_request: pretend to have NCCL, and meet a fault whenever a file `ON_REQUEST FAULT` appears.
     precisions: what the device claims to be fast in.
     torch_version: what torch claims to be.
@@ -61,6 +63,9 @@ def install(
         _before_steps(_STEP_FAULTS[step], _is_due(at_updates, once))
     if save:
         _during_saves(_SAVE_FAULTS[save], _is_due(at_updates, once))
+    if seconds_per_pass:
+        forward = Transformer.forward
+        Transformer.forward = lambda *inputs: time.sleep(seconds_per_pass) or forward(*inputs)
     if memory:
         _run_out_of_memory(**memory)
     for name, seconds in (pause or {}).items():

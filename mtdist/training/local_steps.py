@@ -1,0 +1,39 @@
+"""`--sync-every`: ranks step on their own, and now and then an outer optimizer joins their paths.
+
+After DiLoCo (Douillard et al., 2023).
+"""
+
+import torch
+
+from mtdist.cluster.group import Group
+from mtdist.config.train import LinkConfig
+from mtdist.training.compression import start_sum
+from mtdist.training.parameters import Parameters
+
+
+class OuterOptimizer:
+    """Nesterov's momentum, with the mean of the ranks' ways since the last step as gradient."""
+
+    def __init__(self, parameters: Parameters, config: LinkConfig, group: Group) -> None:
+        self._parameters, self._config, self._group = parameters, config, group
+        (self._weights,) = parameters.masters
+        self.momentum = torch.zeros_like(self._weights)
+        self._start = self._weights.clone()
+        self.local_updates = 0
+
+    def begin_round(self) -> None:
+        self._start.copy_(self._weights)
+        self.local_updates = 0
+
+    def step(self) -> None:
+        if not self.local_updates:
+            return
+        config, device = self._config, self._weights.device
+        way = (self._weights - self._start).to(self._parameters.device)
+        start_sum(way, self._group, config.grad_compress)()
+        way = way.to(device).div_(self._group.world_size)
+        self.momentum.mul_(config.outer_momentum).add_(way)
+        way.add_(self.momentum, alpha=config.outer_momentum)
+        torch.add(self._start, way, alpha=config.outer_lr, out=self._weights)
+        self._parameters.publish()
+        self.begin_round()

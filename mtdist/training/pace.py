@@ -1,0 +1,71 @@
+"""How fast each rank computes. Every rank hears the same reports, so all hold the same figures."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+import torch
+
+logger = logging.getLogger(__name__)
+
+_MEMORY = 0.8
+"""The weight of the past in each average: timings are noisy, but a node's load changes."""
+_IDLE_OPTIMISM = 1.02
+_UPDATES_TO_JUDGE_BY = 20
+_SLOW_SHARE = 0.7
+
+
+class Paces:
+    def __init__(self, world_size: int, *, may_suggest_balance: bool) -> None:
+        self._tokens, self._seconds = [0.0] * world_size, [0.0] * world_size
+        self._may_suggest, self._lopsided_updates = may_suggest_balance, 0
+
+    @property
+    def speeds(self) -> list[float]:
+        """In tokens a second. A rank that has yet to compute counts as the fastest."""
+        known = [t / s if s else 0 for t, s in zip(self._tokens, self._seconds, strict=True)]
+        return [speed or max(known) or 1 for speed in known]
+
+    def note(self, reports: Sequence[Sequence[float]]) -> None:
+        """Each rank's tokens in an update, and the seconds that it computed for."""
+        for rank, (tokens, seconds) in enumerate(reports):
+            if tokens:
+                self._tokens[rank] = self._tokens[rank] * _MEMORY + tokens
+                self._seconds[rank] = self._seconds[rank] * _MEMORY + seconds
+            else:  # so that a rank that gets no work is tried again sooner or later
+                self._tokens[rank] *= _IDLE_OPTIMISM
+        speeds = self.speeds
+        share = min(speeds) / max(speeds)
+        self._lopsided_updates = self._lopsided_updates + 1 if share < _SLOW_SHARE else 0
+        if self._may_suggest and self._lopsided_updates >= _UPDATES_TO_JUDGE_BY:
+            self._may_suggest = False
+            logger.warning(
+                f"The others keep waiting for rank {speeds.index(min(speeds))}, which has "
+                f"{share:.0%} of the fastest one's speed. --balance would give it less to do, "
+                "given an --update-freq of 3 or more."
+            )
+
+
+class Stopwatch:
+    """Times the device's work without waiting for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._is_gpu = device.type == "cuda"
+        self._start = self._end = self._now()
+
+    def stop(self) -> None:
+        self._end = self._now()
+
+    @property
+    def seconds(self) -> float:
+        """Read it once the device has been waited for."""
+        if isinstance(self._start, float) and isinstance(self._end, float):
+            return self._end - self._start
+        return float(self._start.elapsed_time(self._end)) / 1000  # type: ignore[union-attr]
+
+    def _now(self) -> float | torch.cuda.Event:
+        if not self._is_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event

@@ -1,0 +1,149 @@
+"""Slow links and unequal nodes."""
+
+import re
+
+import pytest
+import torch
+
+from mtdist import ConfigError, load_config
+from mtdist.cluster.group import Group
+from mtdist.config.train import LinkConfig
+from mtdist.training.compression import start_sum
+from mtdist.training.link_cost import LinkCost
+from mtdist.training.local_steps import OuterOptimizer
+from mtdist.training.pace import Paces
+from mtdist.training.parameters import FlatParameters
+from tests.support.models import CPU
+from tests.support.runs import (
+    assert_close_state,
+    assert_same_losses,
+    assert_same_state,
+    finish,
+    inject,
+    last_checkpoint,
+    records,
+)
+
+
+class Twins(Group):
+    """A second rank that holds just what this one does."""
+
+    world_size, sent_bytes = 2, 0
+
+    def start_all_reduce(self, tensor):
+        self.sent_bytes += tensor.nbytes
+        return lambda: tensor.mul_(2)
+
+    def start_all_gather(self, whole, share):
+        self.sent_bytes += share.nbytes
+        return lambda: whole.copy_(share.repeat(2))
+
+
+@pytest.mark.parametrize(("compression", "share"), [("bf16", 0.5), ("int8", 0.27)])
+def test_compression_keeps_small_rows_beside_large_ones_and_shows_an_overflow(compression, share):
+    torch.manual_seed(0)
+    rows = torch.randn(40, 128) * torch.logspace(-20, 3, 40)[:, None]
+    rows[5] = 0
+    vector, group = torch.cat([rows.flatten(), torch.ones(3)]), Twins()
+    start_sum(vector, group, compression)()
+    errors = (vector[:-3].view(40, 128) - 2 * rows).abs().amax(1)
+    assert (errors <= rows.abs().amax(1) / 126).all()
+    assert vector[-3:].tolist() == pytest.approx([2, 2, 2])
+    assert group.sent_bytes <= share * vector.nbytes
+    for bad in (torch.inf, torch.nan):
+        vector = torch.tensor([1.0, bad])
+        start_sum(vector, group, compression)()
+        assert not vector.isfinite().all()
+
+
+def test_the_outer_step_is_nesterovs():
+    parameters = FlatParameters(torch.nn.Linear(4, 4), CPU, torch.float32)
+    outer = OuterOptimizer(parameters, LinkConfig(sync_every=5), Twins())
+    expected = parameters.master.clone()
+    oracle = torch.optim.SGD([expected], lr=0.7, momentum=0.5, nesterov=True)
+    for _ in range(3):
+        expected.grad = torch.randn_like(expected)
+        parameters.master -= expected.grad
+        outer.local_updates = 5
+        outer.step()
+        oracle.step()
+    torch.testing.assert_close(parameters.master, expected)
+
+
+@pytest.mark.parametrize(
+    ("busbw", "phrases"),
+    [
+        (4.0, ["up to about 1% of each update (0.01 s)\n"]),
+        (0.05, ["up to about 44%", "to 17% with --grad-compress int8."]),
+        (0.004, ["more slowly than one", "--update-freq 30 ", "int8 --sync-every 20 "]),
+    ],
+)
+def test_the_cost_of_the_link_and_the_advice(caplog, busbw, phrases):
+    caplog.set_level("INFO")
+    LinkCost(LinkConfig(), busbw, 10**7, 1.0, micro_batches=2, world_size=2).log()
+    assert [phrase for phrase in phrases if phrase not in caplog.text] == []
+
+
+@pytest.mark.parametrize(("seconds", "warnings"), [(1.2, 0), (2, 1)])
+def test_balance_is_suggested_once_when_a_rank_keeps_the_others_waiting(caplog, seconds, warnings):
+    paces = Paces(2, may_suggest_balance=True)
+    for _ in range(99):
+        paces.note([(100, 1), (100, seconds)])
+    assert (
+        caplog.text.count("keep waiting for rank 1, which has 50%")
+        == len(caplog.records)
+        == warnings
+    )
+
+
+@pytest.mark.parametrize("option", [{"balance": True}, {"sync_every": 2}, {"optimizer": "muon"}])
+def test_what_needs_the_whole_model_is_refused_with_sharding(option):
+    with pytest.raises(ConfigError, match="does not work with --ddp-backend fully_sharded"):
+        load_config(data=".", ddp_backend="fully_sharded", **option)
+
+
+def test_a_compressed_run_stays_close_and_its_ranks_stay_equal(runs, unbroken):
+    finish(runs.pair("--grad-compress", "int8"))
+    assert records(runs.folder / "node0", "drift") == []
+    found, exact = (records(f, "valid")[-1]["loss"] for f in (runs.folder / "node0", unbroken))
+    assert found != exact
+    assert found == pytest.approx(exact, rel=0.01)
+
+
+def test_local_steps_learn_and_survive_a_killed_worker(runs, unbroken):
+    killed = inject(step="kill", at_updates=[12], once=True)
+    finish(runs.pair("--sync-every", 3, "--grad-compress", "bf16", env=(None, killed)))
+    assert [start["num_updates"] for start in records(runs.folder / "node0", "start")] == [0, 8]
+    assert records(runs.folder / "node0", "drift") == []
+    first, second = (last_checkpoint(runs.folder / node) for node in ("node0", "node1"))
+    torch.testing.assert_close(first.weights, second.weights, rtol=0, atol=0)
+    for kind, is_shared in (("outer_momentum", True), ("exp_avg", False)):
+        pair = [
+            c.training.optimizer[f"{kind}.encoder.embed_tokens.weight"] for c in (first, second)
+        ]
+        assert pair[0].any()
+        assert torch.equal(*pair) == is_shared
+    found, exact = (records(f, "valid")[-1]["loss"] for f in (runs.folder / "node0", unbroken))
+    assert found == pytest.approx(exact, rel=0.03)
+
+
+def test_a_balanced_run_takes_the_same_updates(runs):
+    flags = ("--batch-size", 5, "--max-update", 6)
+    finish(
+        runs.pair(*flags, "--update-freq", 4, "--balance", env=(None, inject(seconds_per_pass=0.1)))
+    )
+    runs.alone(*flags, "--update-freq", 8).finish()
+    assert_same_losses(runs.folder / "node1", runs.folder / "run")
+    assert_close_state(runs.folder / "node1", runs.folder / "run")
+
+
+def test_muon_beats_adam_here_and_resumes_exactly_on_two_ranks(runs, unbroken):
+    runs.alone("--optimizer", "muon", "--update-freq", 2).finish()
+    runs.alone(
+        "--optimizer", "muon", "--update-freq", 2, "--max-update", 11, save_dir="node0"
+    ).finish()
+    finish(runs.pair("--optimizer", "muon"))
+    assert_same_state(runs.folder / "node1", runs.folder / "run")
+    found, by_adam = (records(f, "valid")[-1]["loss"] for f in (runs.folder / "run", unbroken))
+    assert found < by_adam
+    assert re.search("state of --optimizer muon.*--reset-optimizer", runs.alone().finish(2).stderr)
