@@ -9,7 +9,7 @@ export PATH=$PWD/.venv/bin:$PATH
 
 if [[ ${1:-} == --fairseq ]]; then
     scripts/fairseq_env.sh "${MTDIST_FAIRSEQ_ENV:-.venv-fairseq}"
-    exec pytest --numprocesses 2 -m fairseq "${@:2}"
+    exec pytest --numprocesses 3 -m fairseq "${@:2}"
 fi
 
 ruff check
@@ -17,4 +17,4 @@ ruff format --check
 shellcheck scripts/*.sh benchmarks/*.sh .ci/run
 mypy
 lint-imports --no-logo
-pytest --numprocesses 2 "$@"
+pytest --numprocesses 3 "$@"

@@ -71,7 +71,7 @@ def orthogonalized(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     if matrices.size(1) > matrices.size(2):  # the smaller Gram matrix is the cheaper
         return orthogonalized(matrices.mT, dtype).mT
     a, b, c = _POLYNOMIAL
-    x = (matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)).to(dtype)
+    x: Tensor = (matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)).to(dtype)
     for _ in range(_ROUNDS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

@@ -50,22 +50,21 @@ class Stopwatch:
     """Times the device's work without waiting for it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._is_gpu = device.type == "cuda"
-        self._start = self._end = self._now()
+        self._events = [
+            torch.cuda.Event(enable_timing=True) for _ in range(2 if device.type == "cuda" else 0)
+        ]
+        if self._events:
+            self._events[0].record()
+        self._started = self._stopped = time.perf_counter()
 
     def stop(self) -> None:
-        self._end = self._now()
+        self._stopped = time.perf_counter()
+        if self._events:
+            self._events[1].record()
 
     @property
     def seconds(self) -> float:
         """Read it once the device has been waited for."""
-        if isinstance(self._start, float) and isinstance(self._end, float):
-            return self._end - self._start
-        return float(self._start.elapsed_time(self._end)) / 1000  # type: ignore[union-attr]
-
-    def _now(self) -> float | torch.cuda.Event:
-        if not self._is_gpu:
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
+        if self._events:
+            return float(self._events[0].elapsed_time(self._events[1])) / 1000
+        return self._stopped - self._started

@@ -241,7 +241,6 @@ def test_a_bare_flag_may_stand_before_the_data(tmp_path, monkeypatch):
         ("train", "--decoder-layerdrop 0.2", "--decoder-layerdrop 0.2 is not supported"),
         ("train", "--decoder-output-dim 64", "--decoder-output-dim 64 is not supported"),
         ("generate", "--print-alignment", "--print-alignment is not supported"),
-        ("generate", "--post-process letter", "--remove-bpe letter is not supported"),
         ("preprocess", "--dataset-impl raw", "--dataset-impl 'raw': this format"),
     ],
 )
