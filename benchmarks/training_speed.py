@@ -114,9 +114,13 @@ def peak_kilobytes(pid: int) -> dict[int, int]:
     return peaks
 
 
+def cpu_name() -> str:
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return name[1] if name else "this CPU"
+
+
 def report(shape: str, trials: dict[str, list[Trial]]) -> bool:
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    print(f"\n{shape} on one core of {cpu[1] if cpu else 'this CPU'}, torch {torch.__version__}")
+    print(f"\n{shape} on one core of {cpu_name()}, torch {torch.__version__}")
     row = "{:14}{:>17}{:>22}{:>10}  {}".format
     print(row("", "target tokens/s", "speed-up (min-max)", "peak MB", "target"))
     meets_all = True
