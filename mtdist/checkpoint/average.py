@@ -9,11 +9,14 @@ from pathlib import Path
 import torch
 
 from mtdist.checkpoint.file import Checkpoint, read_summary, write_checkpoint
-from mtdist.checkpoint.loading import is_fairseq_file, load_checkpoint, stored_training_options
+from mtdist.checkpoint.loading import (
+    is_fairseq_file,
+    load_checkpoint,
+    load_with_data,
+    stored_training_options,
+)
 from mtdist.checkpoint.names import AFTER_EPOCH, AFTER_UPDATE, AMONG_BEST, LAST, PREVIOUS
 from mtdist.config.checkpoints import AverageConfig
-from mtdist.config.common import DataBinConfig
-from mtdist.data.data_bin import DataBin
 from mtdist.errors import ConfigError, DataError
 from mtdist.files import atomic_file
 
@@ -32,10 +35,7 @@ def average(config: AverageConfig) -> None:
 
 
 def _mean(paths: Sequence[Path], config: AverageConfig) -> Checkpoint:
-    source, target = config.source_lang, config.target_lang
-    data = config.data and DataBinConfig(data=config.data, source_lang=source, target_lang=target)
-    vocabularies = DataBin(data).vocabularies if data else None
-    first = load_checkpoint(paths[0], vocabularies, languages=(source, target))
+    first, _ = load_with_data(paths[0], config.data, config.source_lang, config.target_lang)
     sums = {name: weight.double() for name, weight in first.weights.items()}
     first = replace(first, weights={})
     for path in paths[1:]:

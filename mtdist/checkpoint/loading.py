@@ -1,11 +1,14 @@
 """Reading a checkpoint of either kind, ours or fairseq's. The content tells which, not the name."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from mtdist.checkpoint.fairseq.dictionaries import Languages
 from mtdist.checkpoint.fairseq.reader import FairseqFile
 from mtdist.checkpoint.file import Checkpoint, is_pickled, read_checkpoint, read_training_options
+from mtdist.config.common import DataBinConfig
 from mtdist.config.options import Values
+from mtdist.data.data_bin import DataBin
 from mtdist.errors import DataError
 from mtdist.text.vocabulary import VocabularyPair
 
@@ -37,6 +40,30 @@ def load_checkpoint(
     if vocabularies:
         checkpoint.vocabularies.require_same_ids(vocabularies, path)
     return checkpoint
+
+
+def load_with_data(
+    path: Path, data: Path | None, source: str | None, target: str | None
+) -> tuple[Checkpoint, DataBin | None]:
+    """A model as a command's flags name it, and the data-bin, whose ids are then the model's.
+
+    The checkpoint decides the direction if it can, and takes over any sentencepiece model that
+    only the data-bin has.
+    """
+    named = DataBinConfig(data=data, source_lang=source, target_lang=target) if data else None
+    if is_fairseq_file(path):
+        file = FairseqFile(path)
+        folder = file.folder_of_dictionaries(named.shards[0] if named else None, (source, target))
+        checkpoint = file.as_checkpoint(None, folder, (source, target), for_training=False)
+    else:
+        checkpoint = load_checkpoint(path, languages=(None, None) if named else (source, target))
+    if named is None:
+        return checkpoint, None
+    own = checkpoint.vocabularies
+    languages = (own.source.language, own.target.language)
+    data_bin = DataBin(named, default_languages=languages, default_target=own.target)
+    own.require_same_ids(data_bin.vocabularies, path)
+    return replace(checkpoint, vocabularies=own.completed_by(data_bin.vocabularies)), data_bin
 
 
 def stored_training_options(path: Path) -> Values:

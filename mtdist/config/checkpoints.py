@@ -55,6 +55,8 @@ class RestoreConfig:
     """Go on from this checkpoint, mtdist's or fairseq's."""
     finetune_from_model: Annotated[UserPath | None, PER_NODE] = None
     """Take only the weights of this checkpoint: --restore-file with all four resets."""
+    continue_once: Annotated[UserPath | None, PER_NODE] = None
+    """--restore-file, but only if the save folder has nothing to resume."""
     reset_optimizer: Annotated[bool, PER_NODE] = False
     """Start the optimizer, the update count, the schedule and the best score afresh."""
     reset_lr_scheduler: Annotated[bool, PER_NODE] = False

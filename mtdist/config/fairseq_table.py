@@ -158,7 +158,6 @@ _DATA = [
 ]
 
 _CHECKPOINTS = [
-    Rewritten(_TRAIN, "continue-once=*", to="restore-file"),
     Refused(_TRAIN | _DECODE, "checkpoint-suffix!= checkpoint-shard-count!=1",
         "a checkpoint is one file. Name it in full, or give each run a --save-dir"),
     Idle(_TRAIN, "no-last-checkpoints", "checkpoint_last is always kept, to restart from"),

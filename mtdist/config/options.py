@@ -70,7 +70,8 @@ def _split_commas(value: object) -> object:
     if isinstance(value, str):
         if re.fullmatch(r"0,\d+(e-?\d+)?", value):
             raise ValueError("a comma separates values; write a decimal with a point")
-        return [item.strip() for item in value.strip().strip("()[]").split(",")]
+        bracketed = re.fullmatch(r"\((.*)\)|\[(.*)]", value.strip())
+        return [item.strip() for item in (bracketed[0][1:-1] if bracketed else value).split(",")]
     return value if isinstance(value, list | tuple) else [value]
 
 

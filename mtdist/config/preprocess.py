@@ -18,6 +18,10 @@ def _binary_format(name: object) -> object:
     return name
 
 
+# As an unset shell variable leaves it.
+_EMPTY_IS_UNSET = BeforeValidator(lambda value: value or None)
+
+
 @section
 class SubwordConfig:
     """Sentencepiece (without it, text is split at spaces)."""
@@ -79,11 +83,11 @@ class PreprocessConfig:
     left out, and a prefix is then the file's whole name."""
     target_lang: Annotated[Language | None, Flag(aliases=("-t",))] = None
     """The language to translate into, as it ends the file names. Optional with --only-source."""
-    trainpref: UserPath | None = None
+    trainpref: Annotated[UserPath | None, _EMPTY_IS_UNSET] = None
     """Training text: PREFIX.LANG for each language, plain or as .gz, .xz or .bz2."""
-    validpref: CommaList[UserPath] | None = None
+    validpref: Annotated[CommaList[UserPath] | None, _EMPTY_IS_UNSET] = None
     """Validation text. A comma list gives the splits valid, valid1 and so on."""
-    testpref: CommaList[UserPath] | None = None
+    testpref: Annotated[CommaList[UserPath] | None, _EMPTY_IS_UNSET] = None
     """Test text. A comma list gives the splits test, test1 and so on."""
     destdir: UserPath = Path("data-bin")
     """The folder to write."""

@@ -1,5 +1,7 @@
 """fairseq's `--arch` presets, as differences from the defaults in `ModelConfig`."""
 
+import math
+
 from mtdist.config.model import ModelConfig
 from mtdist.config.options import Values, suggestion
 from mtdist.errors import ConfigError
@@ -48,3 +50,12 @@ def with_preset(values: Values) -> Values:
             f"layer is as wide as the decoder, which has --decoder-embed-dim {width}."
         )
     return merged
+
+
+def with_stand_ins(values: Values) -> Values:
+    """Fill the widths and heads that a checkpoint will give with ones that fit those given."""
+    given = {name: value for name, value in values.items() if value is not None}
+    heads = [str(given.get(f"{side}_attention_heads", 1)) for side in ("encoder", "decoder")]
+    any_width = 4 * math.prod(int(count) for count in heads if count.isdecimal())
+    width = given.get("encoder_embed_dim") or given.get("decoder_embed_dim") or any_width
+    return _both_sides(embed_dim=width, attention_heads=1) | given

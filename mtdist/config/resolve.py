@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from mtdist.config.fairseq_flags import FairseqFlags
 from mtdist.config.model import ModelConfig
 from mtdist.config.options import Values, build, canonical, options_of
-from mtdist.config.presets import PRESETS, with_preset
+from mtdist.config.presets import PRESETS, with_preset, with_stand_ins
 from mtdist.config.train import TrainConfig
 from mtdist.config.yaml_files import read_config_file
 
@@ -43,11 +43,12 @@ def gather(
         later = canonical(config_type, source, origin, fairseq.foreign)
         values = {name: value for name, value in values.items() if name not in later} | later
     values, notes = fairseq.rewrite(values)
-    restores = values.get("restore_file") or values.get("finetune_from_model")
+    restores = any(map(values.get, ("restore_file", "finetune_from_model", "continue_once")))
     if restores and values.get("arch") not in PRESETS:
         # A fork's own preset is only a name here, and the checkpoint knows what it stands for.
         left_open = [name for name in options_of(ModelConfig) if values.get(name) is None]
         values["inherit_options"] = values.get("inherit_options") or left_open or None
+        values = with_stand_ins(values)
     elif "arch" in options_of(config_type):
         values = with_preset(values)
     return values, notes

@@ -1,6 +1,7 @@
 """Score a file of translations against a file of references, in fairseq-score's words."""
 
 import logging
+import re
 import unicodedata
 from argparse import Namespace
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from mtdist.text.lines import read_sentences
 
 logger = logging.getLogger(__name__)
 
+_UNSPACED = re.compile("[\u3040-\u30ff\u4e00-\u9fff]")  # kana and Han characters
 _FAIRSEQS_OPTIONS = ("sys", "ref", "order", "ignore_case", "sacrebleu", "sentence_bleu")
 
 
@@ -39,6 +41,9 @@ def score_files(config: ScoreConfig) -> Iterator[str]:
     yield str(Namespace(**{name: values[name] for name in _FAIRSEQS_OPTIONS}))
     if config.sacrebleu:
         tokenizer = config.tokenization.sacrebleu_tokenizer
+        text = "".join(references)
+        if not (tokenizer or config.target_lang) and len(_UNSPACED.findall(text)) > len(text) / 2:
+            logger.warning("The text looks Chinese or Japanese, which needs -t zh or -t ja.")
         scorer = BleuScorer(config.target_lang or "", tokenizer=tokenizer)
         yield str(scorer.score(hypotheses, references))
     elif config.sentence_bleu:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sacrebleu.metrics.base import Metric, Score
@@ -10,7 +10,6 @@ from sacrebleu.metrics.bleu import BLEU
 from sacrebleu.metrics.chrf import CHRF
 
 from mtdist.errors import ConfigError
-from mtdist.text.moses import MosesTokenizer
 from mtdist.text.subwords import WORD_START
 
 # Two different words, so that an unknown never counts as a match.
@@ -129,7 +128,3 @@ def why_not_comparable(references: Sequence[str], remove_bpe_flag: str) -> str |
 def has_subword_marks(lines: Sequence[str]) -> bool:
     marked = sum(WORD_START in line or "@@ " in line for line in lines)
     return marked > len(lines) // 100  # real text may hold a stray mark
-
-
-def moses_detokenizer(language: str) -> Callable[[str], str]:
-    return MosesTokenizer(language).join

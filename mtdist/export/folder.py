@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from mtdist.checkpoint.loading import is_fairseq_file, load_checkpoint
+from mtdist.checkpoint.loading import load_with_data
 from mtdist.config.export import ExportConfig
 from mtdist.errors import ConfigError
 from mtdist.export.ctranslate2 import write_ctranslate2
@@ -25,10 +25,7 @@ _WRITERS = {
 def export(config: ExportConfig) -> str:
     """Write the folder, whole or not at all, and return the code that translates with it."""
     _require_unused(config.output)
-    languages = (config.source_lang, config.target_lang)
-    checkpoint = load_checkpoint(config.path, languages=languages, dictionaries_in=config.data)
-    if config.data and not is_fairseq_file(config.path):
-        logger.info("--data is not needed: %s holds its dictionaries", config.path)
+    checkpoint, _ = load_with_data(config.path, config.data, config.source_lang, config.target_lang)
     segmentation = Segmentation.of(checkpoint.vocabularies, config.text)
     with staged_folder(config.output) as staging:
         usage = _WRITERS[config.to](Job(config, checkpoint, segmentation, staging))

@@ -6,7 +6,7 @@ from functools import cached_property
 from mtdist.config.raw_text import RawTextConfig
 from mtdist.text.bpe_codes import bpe_splitter
 from mtdist.text.moses import MosesTokenizer
-from mtdist.text.subwords import SubwordModel
+from mtdist.text.subwords import WORD_START, SubwordModel
 from mtdist.text.vocabulary import Vocabulary
 
 
@@ -28,7 +28,13 @@ class TextCodec:
             sentences = [self._moses.split(sentence) for sentence in sentences]
         if split := self._split_subwords:
             return [self.vocabulary.dictionary.encode(split(s).split()) for s in sentences]
-        return self.vocabulary.encode(sentences)
+        # Scripts written for fairseq pass pieces, which must not be split a second time.
+        return [
+            self.vocabulary.dictionary.encode(sentence.split())
+            if sentence.startswith(WORD_START)
+            else ids
+            for sentence, ids in zip(sentences, self.vocabulary.encode(sentences), strict=True)
+        ]
 
     def as_symbols(self, ids: Iterable[int]) -> str:
         """What the model reads or writes, joined only if `--remove-bpe` asks."""

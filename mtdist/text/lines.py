@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import logging
 import lzma
 import re
 import sys
@@ -15,6 +16,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mtdist.errors import DataError
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -168,6 +171,11 @@ def _whole_lines(texts: Iterator[str]) -> Iterator[str]:
         rest += text
         if ends_with_cr is None and "\n" in text:
             ends_with_cr = False
+            if rest.index("\n") == len(rest) - 1 and (count := rest.rstrip().count("\r")) > 1:
+                logger.warning(
+                    f"The first line holds {count} carriage returns, which count as spaces since "
+                    "it ends with a line feed. If they should end lines, convert the file."
+                )
         elif ends_with_cr is None and len(rest) > MAX_LINE_CHARACTERS + 1:
             ends_with_cr = "\r" in rest
         if ends_with_cr is not None:

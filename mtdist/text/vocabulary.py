@@ -1,7 +1,7 @@
 """Everything that turns one language's text into ids and back."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mtdist.errors import DataError
@@ -43,6 +43,15 @@ class VocabularyPair(NamedTuple):
     @property
     def languages(self) -> str:
         return f"{self.source.language}-{self.target.language}"
+
+    def completed_by(self, other: "VocabularyPair") -> "VocabularyPair":
+        """These, with the other's sentencepiece model wherever they have none."""
+        sides = zip(self, other, strict=True)
+        return VocabularyPair(*(replace(a, subwords=a.subwords or b.subwords) for a, b in sides))
+
+    def named(self, languages: Iterable[str]) -> "VocabularyPair":
+        sides = zip(self, languages, strict=True)
+        return VocabularyPair(*(replace(side, language=code) for side, code in sides))
 
     def require_same_ids(self, data: "VocabularyPair", checkpoint: object) -> None:
         """Refuse to run a checkpoint, whose vocabularies these are, on data with other ids."""

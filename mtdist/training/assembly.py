@@ -28,7 +28,7 @@ from mtdist.training.saver import Occasion, Saver
 from mtdist.training.starting import find_start
 from mtdist.training.state import RunState
 from mtdist.training.step import TrainingStep
-from mtdist.training.validation import Validator, as_score
+from mtdist.training.validation import Criterion, Validator, as_score
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def assembled_run(
     paces = Paces(group.world_size, may_suggest_balance=not (config.link.balance or is_sharded))
     validator = Validator(
         config.validation.scoring,
-        config.optimization.label_smoothing,
+        Criterion(config.optimization.label_smoothing, config.optimization.sentence_avg),
         state.vocabularies.target,
         _validation_limits(data).within(budgets.get("validation")),
         group,

@@ -112,7 +112,8 @@ class Run:
         may_rank = score and self.config.checkpoints.keep_best_checkpoints > 0
         is_saved = False
         if agenda.save or is_best or may_rank or is_final or must_end:
-            is_saved = self._save(Occasion(epoch, agenda.stems, score), is_sound)
+            may_be_best = not (progress.best and progress.best.is_fairseqs)
+            is_saved = self._save(Occasion(epoch, agenda.stems, score, may_be_best), is_sound)
         if must_end and not is_final:
             self._end_generation(news, is_saved)
 

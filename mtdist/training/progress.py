@@ -30,9 +30,10 @@ class Totals:
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
-    def losses(self) -> Stats:
-        """For each target token, in base 2."""
-        loss, nll_loss = (nats / self.tokens / math.log(2) for nats in (self.loss, self.nll_loss))
+    def losses(self, sentence_avg: bool) -> Stats:
+        """In base 2, for each target token; with `sentence_avg`, the first for each sentence."""
+        loss = self.loss / (self.sentences if sentence_avg else self.tokens) / math.log(2)
+        nll_loss = self.nll_loss / self.tokens / math.log(2)
         return {"loss": loss, "nll_loss": nll_loss, "ppl": 2**nll_loss}
 
     def sizes(self) -> Stats:
@@ -45,6 +46,8 @@ class Best:
     validations: int = 1
     """How many scores it is the best of."""
     validations_since: int = 0
+    is_fairseqs: bool = False
+    """Its weights are in a checkpoint_best.pt that fairseq wrote, and not in one of ours."""
 
 
 @dataclass
@@ -97,7 +100,7 @@ class Progress:
         self.best.validations += 1
         self.best.validations_since += 1
         if is_best := score.merit > self.best.score.merit:
-            self.best.score, self.best.validations_since = score, 0
+            self.best = Best(score, self.best.validations)
         return is_best
 
     def reset(self, parts: Collection[str], first_plan: EpochPlan) -> None:

@@ -102,7 +102,7 @@ class Reporter:
     def _training_stats(self, totals: Totals) -> Stats:
         progress, optimization = self._progress, self._config.optimization
         stats = {
-            **totals.losses(),
+            **totals.losses(optimization.sentence_avg),
             "wps": totals.tokens / totals.seconds,
             "ups": totals.batches / totals.seconds,
             **totals.sizes(),

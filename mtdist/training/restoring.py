@@ -6,17 +6,20 @@ its supervisor, resumes from the run's own checkpoints.
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from mtdist.checkpoint.fairseq.reader import FairseqFile
-from mtdist.checkpoint.file import Checkpoint, TrainingState
+from mtdist.checkpoint.file import Checkpoint, TrainingState, read_checkpoint
 from mtdist.checkpoint.folder import SaveFolder
-from mtdist.checkpoint.loading import is_fairseq_file, load_checkpoint
-from mtdist.checkpoint.names import LAST
+from mtdist.checkpoint.loading import is_fairseq_file
+from mtdist.checkpoint.names import BEST, LAST
 from mtdist.config.checkpoints import RESETS
 from mtdist.config.train import TrainConfig
 from mtdist.errors import DataError
+from mtdist.text.vocabulary import VocabularyPair
+from mtdist.training.fairseq_progress import fairseqs_progress
 from mtdist.training.inputs import TrainingData
 from mtdist.training.progress import Progress, Restore
 
@@ -51,7 +54,7 @@ def restored(
     if path is None and not (own and resets):
         return None
 
-    checkpoint, progress = _load(path, own, data, resets)
+    checkpoint, progress = _load(path, own, data, resets, folder)
     state = checkpoint.training
     if not (state and state.optimizer) and "optimizer" not in resets:
         logger.warning("%s has no optimizer state, so the update count starts again", path)
@@ -82,26 +85,49 @@ def _source(
     if fairseqs_last := folder.fairseq_file(LAST):
         # With that file there, fairseq has long since followed a request to fine-tune.
         return (fairseqs_last, []) if finetuned else (named or fairseqs_last, resets)
-    return named or finetuned, resets
+    return named or finetuned or config.restore.continue_once, resets
 
 
 def _load(
-    path: Path | None, own: Checkpoint | None, data: TrainingData, resets: list[str]
+    path: Path | None,
+    own: Checkpoint | None,
+    data: TrainingData,
+    resets: list[str],
+    folder: SaveFolder,
 ) -> tuple[Checkpoint, Progress]:
     if path and is_fairseq_file(path):
-        stored = FairseqFile(path).progress
-        if stored.pop("iterations_in_epoch") and "dataloader" not in resets:
-            logger.info("fairseq has its own batches, so epoch %d begins again", stored["epoch"])
-        checkpoint = load_checkpoint(
-            path, data.vocabularies, for_training="optimizer" not in resets
+        file = FairseqFile(path)
+        expected = _as_the_model_knows_them(data.vocabularies, file.languages, resets)
+        checkpoint = file.as_checkpoint(
+            expected, path.parent, (None, None), "optimizer" not in resets
         )
-        place = {name: stored[name] for name in ("epoch", "num_updates", "loss_scale")}
-        return checkpoint, Progress(data.plan(stored["epoch"]), **place)
-    ours = load_checkpoint(path, data.vocabularies, for_training=True) if path else own
-    assert ours
-    if ours.training is None:
-        return ours, Progress(data.plan(epoch=1))
-    return ours, Progress.from_values(ours.training.progress)
+        has_its_best = path == folder.fairseq_file(LAST) and folder.fairseq_file(BEST) is not None
+        progress = fairseqs_progress(file, data, has_its_best=has_its_best)
+    else:
+        ours = read_checkpoint(path, for_training=True) if path else own
+        assert ours
+        checkpoint, languages = ours, [vocabulary.language for vocabulary in ours.vocabularies]
+        expected = _as_the_model_knows_them(data.vocabularies, languages, resets)
+        ours.vocabularies.require_same_ids(expected, path or LAST)
+        progress = (
+            Progress.from_values(ours.training.progress)
+            if ours.training
+            else Progress(data.plan(epoch=1))
+        )
+    renamed = checkpoint.vocabularies.named(side.language for side in data.vocabularies)
+    return replace(checkpoint, vocabularies=renamed), progress
+
+
+def _as_the_model_knows_them(
+    vocabularies: VocabularyPair, languages: Sequence[str | None], resets: list[str]
+) -> VocabularyPair:
+    """Fine-tuning may go on to other languages. The same two, swapped, are taken for a mistake."""
+    ours = [side.language for side in vocabularies]
+    theirs = [stored or code for stored, code in zip(languages, ours, strict=True)]
+    if "optimizer" not in resets or set(theirs) == set(ours):
+        return vocabularies
+    logger.warning("fine-tuning a model of %s on %s", "-".join(theirs), vocabularies.languages)
+    return vocabularies.named(theirs)
 
 
 def _was_followed(request: Restore, folder: SaveFolder, history: list[Restore]) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mtdist.checkpoint.file import Checkpoint, Score, read_summary
 from mtdist.checkpoint.folder import SaveFolder
-from mtdist.checkpoint.names import LAST
+from mtdist.checkpoint.names import BEST, LAST
 from mtdist.checkpoint.retention import earned_stems, surplus_stems
 from mtdist.cluster.messages import Saved
 from mtdist.cluster.worker_side import SupervisorLink
@@ -25,6 +25,8 @@ class Occasion(NamedTuple):
     epoch: int
     stems: tuple[str, ...] = ()
     score: Score | None = None
+    may_be_best: bool = True
+    """False if there is a better checkpoint than the folder's own files show."""
 
 
 class Saver:
@@ -64,6 +66,7 @@ class Saver:
         if score := occasion.score:
             keep_best = config.keep_best_checkpoints
             stems += earned_stems(folder.summaries(), score, updates, keep_best)
+            stems = [stem for stem in stems if stem != BEST or occasion.may_be_best]
         try:
             folder.save(checkpoint, stems, lean_others=config.no_save_optimizer_state)
         except DataError as error:

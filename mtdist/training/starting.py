@@ -10,6 +10,7 @@ from mtdist.checkpoint.names import LAST
 from mtdist.cluster.group import Group
 from mtdist.config.model import ModelConfig
 from mtdist.config.options import build, flag_name, flatten, shared_options
+from mtdist.config.presets import with_preset
 from mtdist.config.train import TrainConfig
 from mtdist.errors import ConfigError, DataError
 from mtdist.text.vocabulary import VocabularyPair
@@ -53,7 +54,7 @@ def find_start(
     else:
         request = requested(config, folder)  # a reset at the start must not act at a restart
         progress = Progress(data.plan(epoch=1), restores=[request] if request else [])
-        start = StartingPoint("", config.model, data.vocabularies, progress)
+        start = StartingPoint("", _as_typed(config), data.vocabularies, progress)
 
     new_id = new_shared_id(group)
     # Nodes' checkpoints of one update may differ in all but their tensors.
@@ -82,9 +83,7 @@ def _from_checkpoint(
     training, name = checkpoint.training, folder.file(LAST)
     assert training
     checkpoint.vocabularies.require_same_ids(data.vocabularies, name)
-    # The data-bin may lack the sentencepiece model, or a fairseq checkpoint may.
-    has_subwords = any(vocabulary.subwords for vocabulary in checkpoint.vocabularies)
-    vocabularies = checkpoint.vocabularies if has_subwords else data.vocabularies
+    vocabularies = checkpoint.vocabularies.completed_by(data.vocabularies)
     stored = flatten(checkpoint.model_config)
     inherited = {option: stored[option] for option in config.restore.inherit_options or ()}
     model = build(ModelConfig, flatten(config.model) | inherited)
@@ -111,6 +110,13 @@ def _from_checkpoint(
     return StartingPoint(
         training.run_id, model, vocabularies, progress, weights, optimizer, is_restored
     )
+
+
+def _as_typed(config: TrainConfig) -> ModelConfig:
+    """With no checkpoint to inherit from after all, the presets apply as they always do."""
+    inherited = config.restore.inherit_options or ()
+    typed = {name: v for name, v in flatten(config.model).items() if name not in inherited}
+    return build(ModelConfig, with_preset(typed)) if inherited else config.model
 
 
 def _require_no_other_run(folder: SaveFolder, run_id: str) -> None:

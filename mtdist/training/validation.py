@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -19,12 +20,12 @@ from mtdist.decoding.scoring import (
     UNKNOWN_IN_REFERENCE,
     BleuScorer,
     ChrfScorer,
-    moses_detokenizer,
     why_not_comparable,
 )
 from mtdist.errors import DataError
 from mtdist.model.packing import pack_pairs
 from mtdist.model.transformer import Transformer
+from mtdist.text.moses import MosesTokenizer
 from mtdist.text.vocabulary import Vocabulary
 from mtdist.training.memory import computing
 from mtdist.training.progress import Stats, Totals
@@ -34,24 +35,29 @@ logger = logging.getLogger(__name__)
 _SCORING_OPTIONS = ("eval_bleu_remove_bpe", "eval_bleu_detok", "eval_tokenized_bleu")
 
 
+class Criterion(NamedTuple):
+    label_smoothing: float
+    sentence_avg: bool
+
+
 class Validator:
     def __init__(
         self,
         config: TranslationScoringConfig,
-        smoothing: float,
+        criterion: Criterion,
         target: Vocabulary,
         limits: BatchLimits,
         group: Group,
         heartbeat: Callable[[], None],
     ) -> None:
-        self._config, self._smoothing, self._target = config, smoothing, target
+        self._config, self._criterion, self._target = config, criterion, target
         self._limits, self._group, self._heartbeat = limits, group, heartbeat
         self._bleu, self._detokenize = None, None
         self._told: set[str] = set()
         if config.eval_bleu:
             self._bleu = BleuScorer(target.language, tokenized=config.eval_tokenized_bleu)
             if config.eval_bleu_detok == "moses":
-                self._detokenize = moses_detokenizer(target.language)
+                self._detokenize = MosesTokenizer(target.language).join
 
     def validate(self, model: Transformer, corpus: ParallelCorpus) -> Stats:
         logger.info('begin validation on "%s" subset', corpus.name)
@@ -74,7 +80,7 @@ class Validator:
         totals = sum((Totals(*sums, batches=1) for sums, _ in results), Totals())  # type: ignore[misc]
         scores = self._translation_scores([pair for _, texts in results for pair in texts])
         speed = {"wps": totals.tokens / (time.perf_counter() - started)}
-        return totals.losses() | scores | speed | totals.sizes()
+        return totals.losses(self._criterion.sentence_avg) | scores | speed | totals.sizes()
 
     @torch.inference_mode()
     def _evaluate(
@@ -84,7 +90,7 @@ class Validator:
         sources, targets = corpus.take(pairs)
         with computing("validation", corpus, pairs):
             batch = pack_pairs(sources, targets, model.device)
-            losses = torch.stack(model(batch, self._smoothing)).tolist()
+            losses = torch.stack(model(batch, self._criterion.label_smoothing)).tolist()
             found = beam_search(model, sources, self._config.search) if self._bleu else []
         texts = [
             [
@@ -123,7 +129,7 @@ def as_score(value: float, corpus: ParallelCorpus, config: TrainConfig, resets: 
         settings = {name: flatten(search)[name] for name in non_defaults(search)}
         settings |= {name: getattr(validation.scoring, name) for name in _SCORING_OPTIONS}
     elif validation.best_checkpoint_metric == "loss":
-        settings = {"label_smoothing": config.optimization.label_smoothing}
+        settings = {name: getattr(config.optimization, name) for name in Criterion._fields}
     listed = (f"{name} {given}" for name, given in (settings | {"resets": resets}).items() if given)
     basis = ", ".join([corpus.fingerprint, *listed])
     return Score(validation.best_checkpoint_metric, value, validation.higher_is_better, basis)

@@ -146,7 +146,7 @@ def test_a_new_checkpoint_earns_new_restarts():
 )
 def test_no_fallback_stops_only_where_nccl_was_to_be_expected(backend, has_gpu, stops):
     ladder = Ladder(ClusterConfig(distributed_backend=backend, no_fallback=True), world_size=2)
-    workers = {0: Ready(has_gpu=has_gpu, why_no_nccl="it has none", store_port=1)}
+    workers = dict.fromkeys((0, 1), Ready(has_gpu=has_gpu, why_no_nccl="it has none", store_port=1))
     if stops:
         with pytest.raises(ClusterError, match="NCCL cannot start on rank 0: it has none"):
             ladder.fit_to(workers)

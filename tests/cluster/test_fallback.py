@@ -15,7 +15,7 @@ def backends(runs, node="node0"):
 
 def test_a_system_error_on_one_rank_ends_in_a_finished_run_over_gloo(runs, unbroken):
     # Late enough that there is a checkpoint to go on from, and in the gather of logging outputs.
-    failing = inject(nccl={"failure": "system error", "at": "allgather", "call": 35})
+    failing = inject(nccl={"failure": "system error", "at": "allgather", "call": 41})
     nodes = finish(runs.pair(env=(HEALTHY, failing)))
     for rank, node in enumerate(nodes):
         assert "NCCL failed on rank 1: NCCL error: unhandled system error" in node.stdout

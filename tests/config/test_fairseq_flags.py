@@ -197,7 +197,6 @@ def test_the_table_names_only_fairseqs_flags_and_has_a_verdict_for_each_value():
         ("train", "--heartbeat-timeout 90", "--distributed-timeout 90"),
         ("train", "--heartbeat-timeout -1 --upsample-primary -1 --distributed-port -1", ""),
         ("train", "--max-epoch -1 --max-update 0 --max-sentences 0 --max-tokens -1", ""),
-        ("train", "--continue-once model.pt", "--restore-file model.pt"),
         ("train", "--log-format tqdm --encoder-layerdrop 0.0 --dataset-impl lazy", ""),
         ("train", "--left-pad-source False --left-pad-target --seed 2", "--seed 2"),
         ("train", "--encoder-embed-dim 64 --decoder-output-dim 64", "--encoder-embed-dim 64"),

@@ -112,7 +112,7 @@ def test_a_resolved_config_reads_back_the_same(yaml_file):
         ("--dropout 1", "--dropout '1': should be less than 1"),
         ("--lr nan", "--lr 'nan': should be a finite number"),
         ("--arch fconv_wmt_en_de", "--arch fconv_wmt_en_de is not supported"),
-        ("--optimizer nag", "--optimizer nag is not supported: mtdist has only adam."),
+        ("--optimizer nag", "--optimizer nag is not supported: mtdist has only adam, muon."),
         ("--encoder-attention-heads 7", "--encoder-embed-dim 512 cannot be split"),
         ("--share-all-embeddings --decoder-embed-dim 64", "needs one width"),
         ("--best-checkpoint-metric bleu", "needs --eval-bleu"),
@@ -171,3 +171,9 @@ def test_every_option_is_in_the_help_with_its_text(kind, capsys):
     for name, option in options_of(kind).items():
         assert option.help.endswith((".", "'")), name
         assert f"--{name.replace('_', '-')}" in shown
+
+
+def test_prefixes_may_hold_brackets_or_be_empty():
+    flags = ["-s", "a", "-t", "b", "--trainpref", "x", "--testpref", "t(v2)", "--validpref", ""]
+    config = parse_flags(PreprocessConfig, "preprocess", flags)
+    assert ([str(path) for path in config.testpref], config.validpref) == (["t(v2)"], None)

@@ -213,3 +213,9 @@ def test_a_named_encoding(read):
 def test_what_cannot_be_read_is_refused(read, data, message):
     with pytest.raises(DataError, match=message):
         read(data)
+
+
+def test_carriage_returns_before_a_lone_final_line_feed_get_a_warning(tmp_path, caplog):
+    (tmp_path / "text").write_bytes(b"one\rtwo\rthree\n")
+    assert len(list(read_lines(tmp_path / "text"))) == 1
+    assert "holds 2 carriage returns" in caplog.text

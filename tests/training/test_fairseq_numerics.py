@@ -1,11 +1,13 @@
 """`mtdist train` against figures that real fairseq logged."""
 
+import argparse
 import filecmp
 import json
 import re
 import shutil
 
 import pytest
+import torch
 
 from tests.support.runs import last_checkpoint, records
 
@@ -90,3 +92,20 @@ def test_a_model_without_optimizer_state_is_fine_tuned_in_its_own_shape(golden, 
     log = processes.mtdist(*command, *flags, "--precision", "fp32").finish().stdout
     assert "has no optimizer state" in log
     assert "| nll_loss 5.153 |" in log
+
+
+def test_fairseqs_best_and_shrunken_rate_hold_and_continue_once_yields(golden, processes, tmp_path):
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        saved = torch.load(golden / "a" / "checkpoint_last.pt", weights_only=True)
+    saved["cfg"]["lr_scheduler"]["_name"] = saved["cfg"]["model"].lr_scheduler = (
+        "reduce_lr_on_plateau"
+    )
+    saved["last_optimizer_state"]["param_groups"][0]["lr"] = 1e-5
+    (folder := tmp_path / "checkpoints").mkdir()
+    for stem in ("last", "best"):
+        torch.save(saved, folder / f"checkpoint_{stem}.pt")
+    flags = "--lr 1e-3 --lr-scheduler reduce_lr_on_plateau --max-update 1201 --continue-once old.pt"
+    processes.mtdist("train", golden / "a" / "data-bin", *SHAPE, *flags.split()).finish()
+    assert records(folder, "train")[0]["lr"] == pytest.approx(1e-5)
+    assert records(folder, "valid")[0]["best_loss"] == saved["extra_state"]["best"] == 5.834
+    assert not (folder / "checkpoint_best.pt").is_symlink()

@@ -209,3 +209,30 @@ def test_back_translated_parts_are_trained_on_and_reach_a_node_that_joins(runs):
     assert "train1 en-xx 20 examples" in node0.stdout
     tokens = sum(update["wpb"] for update in records(runs.folder / "checkpoints", "train_inner"))
     assert tokens == 2 * runs.target_tokens("train") + runs.target_tokens("test")
+
+
+def test_a_first_launch_with_the_default_restore_name_has_the_shape_as_typed(runs):
+    command = (
+        "train",
+        runs.data,
+        "--cpu",
+        "--restore-file",
+        "checkpoint_last.pt",
+        "--max-update",
+        1,
+    )
+    result = runs.processes.mtdist(*command, "--arch", "transformer_iwslt_en_de").finish(2)
+    assert "Did you mean 'transformer_iwslt_de_en'" in result.stderr
+    shape = ("--encoder-embed-dim", 16, "--encoder-ffn-embed-dim", 8, "--share-all-embeddings")
+    runs.processes.mtdist(*command, *shape, "--max-tokens", 99, "--disable-validation").finish()
+    decoder = last_checkpoint(runs.folder / "checkpoints").model_config.decoder
+    assert (decoder.width, decoder.ffn_width, decoder.heads) == (16, 8, 8)
+
+
+def test_fine_tuning_may_go_on_to_another_language(runs, unbroken):
+    (runs.folder / "bin").mkdir()
+    for file in runs.data.glob("*.*.*"):
+        (runs.folder / "bin" / file.name.replace("en", "fr")).symlink_to(file)
+    runs.data = "bin"
+    runs.alone("--finetune-from-model", unbroken / "checkpoint_best.pt", "--max-update", 1).finish()
+    assert last_checkpoint(runs.folder / "run").vocabularies.languages == "fr-xx"

@@ -171,4 +171,6 @@ def test_nodes_agree_on_the_best_precision_that_both_have(runs):
 def test_sentence_avg_divides_by_sentences(runs, unbroken):
     runs.alone("--update-freq", 2, "--sentence-avg", "--max-update", 1).finish()
     found, by_token = (records(f, "train_inner")[0] for f in (runs.folder / "run", unbroken))
-    assert found["gnorm"] * found["bsz"] == pytest.approx(by_token["gnorm"] * by_token["wpb"])
+    for name in ("gnorm", "loss"):
+        assert found[name] * found["bsz"] == pytest.approx(by_token[name] * by_token["wpb"])
+    assert found["nll_loss"] == by_token["nll_loss"]

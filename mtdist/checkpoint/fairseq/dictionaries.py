@@ -22,6 +22,10 @@ class DictionaryClues:
     sizes: tuple[int, int]
     joined: bool
 
+    def has_dictionaries(self, folder: Path, asked: Languages) -> bool:
+        source, target = (a or stored for a, stored in zip(asked, self.languages, strict=True))
+        return bool(self._directions(folder, source, target))
+
     def vocabularies_in(self, folder: Path, asked: Languages) -> VocabularyPair:
         source, target = (a or stored for a, stored in zip(asked, self.languages, strict=True))
         pairs = self._directions(folder, source, target)
@@ -29,7 +33,7 @@ class DictionaryClues:
             files = f"dict.{source or 'SOURCE'}.txt and dict.{target or 'TARGET'}.txt"
             raise DataError(
                 f"{self.path} is a fairseq checkpoint, which holds no dictionaries, and {folder} "
-                f"lacks {files}.\nName the data-bin that it was trained on, or copy them there."
+                f"lacks {files}.\nName its data-bin (--data), or copy them there."
             )
         if len(pairs) == 1:
             source, target = pairs[0]

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from mtdist.checkpoint.fairseq.unpickling import plain
 from mtdist.config.model import ModelConfig
-from mtdist.config.options import Values, flag_name, options_of
+from mtdist.config.options import Values, as_name, flag_name, options_of
 from mtdist.config.presets import PRESETS, with_preset
 from mtdist.config.train import TrainConfig
 
@@ -78,7 +78,7 @@ def training_options(flags: Values) -> Values:
     """The flags that describe the run, where mtdist has the option and allows the value."""
     values = {}
     for name, option in options_of(TrainConfig).items():
-        spellings = (name, *(alias.lstrip("-").replace("-", "_") for alias in option.flag.aliases))
+        spellings = (name, *map(as_name, option.flag.aliases))
         stored = [flags[spelling] for spelling in spellings if spelling in flags]
         stored += [value for value in option.flag.shorthands if flags.get(value) is True]
         if stored and not option.flag.per_node:

@@ -76,6 +76,19 @@ class FairseqFile:
         return Checkpoint(self.model_config, vocabularies, weights, training)
 
     @property
+    def languages(self) -> Languages:
+        return self._clues.languages
+
+    def folder_of_dictionaries(self, named: Path | None, languages: Languages) -> Path:
+        """The first that has them: the named one, the file's own, the one it was trained on."""
+        trained_on = Path(str(self._flags.get("data", self._path.parent)).partition(":")[0])
+        folders = [*filter(None, [named]), self._path.parent, trained_on]
+        found = next((f for f in folders if self._clues.has_dictionaries(f, languages)), folders[0])
+        if found != folders[0]:
+            logger.warning("taking the dictionaries of %s from %s", self._path, found)
+        return found
+
+    @property
     def progress(self) -> Values:
         with self._expecting_fairseqs_layout():
             return training_state.progress(self._saved)

@@ -42,14 +42,13 @@ def progress(saved: Values) -> Values:
         "epoch": extra.get("epoch", 1),
         "iterations_in_epoch": extra.get("batch_offset"),
     }
-    best, loss_scale = (
-        extra.get("best"),
-        (saved.get("last_optimizer_state") or {}).get("loss_scale"),
-    )
+    optimizer = saved.get("last_optimizer_state") or {}
+    best, loss_scale = extra.get("best"), optimizer.get("loss_scale")
     return {
         "num_updates": int((saved.get("optimizer_history") or [{}])[-1].get("num_updates", 0)),
         "epoch": max(int(place["epoch"]), 1),  # older versions count from 0
         "iterations_in_epoch": int(place.get("iterations_in_epoch") or 0),
+        "lr": float((optimizer.get("param_groups") or [{}])[0].get("lr", 0)),
         "best": None if best is None else float(best),
         "loss_scale": None if loss_scale is None else float(loss_scale),
     }
