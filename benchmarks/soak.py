@@ -1,6 +1,7 @@
 """Strikes one two-host run with random faults, and checks that it ends as an unbroken run does.
 
 Run it as `python -m benchmarks.soak`. It needs iproute2, but no root. NCCL is the tests' stand-in.
+After the last fault the run is stopped, and one process then trains as far without a break.
 Exits with 1 if the weights differ or a process is left.
 """
 
@@ -19,7 +20,7 @@ import psutil
 from mtdist.data.toy_language import write_toy_corpus
 from tests.support.hosts import ADDRESSES, CABLES, MIDDLE, TwoHosts
 from tests.support.processes import MTDIST, Process, Processes, is_running, wait_until
-from tests.support.runs import RECIPE, assert_same_state, finish, inject, records
+from tests.support.runs import RECIPE, assert_same_state, finish, inject, last_checkpoint, records
 
 KINDS = (
     "worker_killed",
@@ -30,8 +31,7 @@ KINDS = (
     "killed_during_a_save",
 )
 PEER_TIMEOUT_SECONDS = 5
-UPDATES_PER_FAULT = 30
-SPARE_UPDATES = 200
+MOST_UPDATES_BETWEEN_FAULTS = 30
 SHARE_DURING_RECOVERY = 0.2
 PREPROCESS = (
     "preprocess -s en -t xx --trainpref train --validpref valid --spm-vocab-size 120 "
@@ -99,7 +99,7 @@ class Soak:
             if is_recovering and deck[0] != "nccl_error":
                 time.sleep(self._random.uniform(0, 4))
             else:
-                self._wait_for_update(number * UPDATES_PER_FAULT, faults)
+                self._let_it_train(faults)
                 time.sleep(self._random.uniform(0, 0.2))
             kind, node = deck.pop(0), self._random.randrange(2)
             if kind == "nccl_error" and self._records("start")[-1]["backend"] == "gloo":
@@ -113,7 +113,9 @@ class Soak:
             forces_restart = asked or kind.endswith("killed")
             faults.append(Fault(kind, node, struck_at, time.time(), forces_restart))
             print(f"fault {number}: {kind.replace('_', ' ')} on node{node}", flush=True)
-        finish(self._nodes)
+        self._let_it_train(faults)
+        self._nodes[self._random.randrange(2)].popen.terminate()
+        finish(self._nodes, exit_code=143)
         return faults
 
     def _start(self, node: int) -> Process:
@@ -135,15 +137,20 @@ class Soak:
         request.touch()
         wait_until(lambda: not request.exists() or self._has_ended(), self._logs)
 
-    def _wait_for_update(self, update: int, faults: list[Fault]) -> None:
-        def is_there() -> bool:
+    def _let_it_train(self, faults: list[Fault]) -> None:
+        """Until the run has recovered, and then for some more updates."""
+
+        def updates_logged() -> int:
             assert not self._has_ended(), self._logs()
             time.sleep(0.1)
-            latest = self._records("train_inner")[-1:]
-            has_recovered = not faults or self.next_update_time(faults[-1])
-            return bool(has_recovered and latest and latest[0]["num_updates"] >= update)
+            return len(self._records("train_inner"))
 
-        wait_until(is_there, self._logs)
+        wait_until(
+            lambda: updates_logged() and (not faults or self.next_update_time(faults[-1])),
+            self._logs,
+        )
+        enough = updates_logged() + self._random.randint(1, MOST_UPDATES_BETWEEN_FAULTS)
+        wait_until(lambda: updates_logged() >= enough, self._logs)
 
     def next_update_time(self, fault: Fault) -> float | None:
         """Updates that were under way when a worker was struck down do not count."""
@@ -168,19 +175,18 @@ class Soak:
 def soak(folder: Path, count: int, seed: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_toy_corpus(folder, {"train": 2000, "valid": 40})
-    updates = count * UPDATES_PER_FAULT + SPARE_UPDATES
-    flags = ["train", "data-bin", "--config", RECIPE, "--max-update", updates]
+    flags = ["train", "data-bin", "--config", RECIPE, "--max-update", 0]
     with Processes(folder) as processes:
         processes.mtdist(*PREPROCESS.split()).finish()
-        processes.mtdist(*flags, "--update-freq", 2, "--save-dir", "unbroken").finish(seconds=3600)
         trial = Soak(processes, flags, seed)
-        faults = trial.run(count)
-        report({fault: trial.next_update_time(fault) for fault in faults})
+        report({fault: trial.next_update_time(fault) for fault in trial.run(count)})
         left = [p.cmdline() for p in psutil.process_iter() if is_left_behind(p, folder)]
+        updates = last_checkpoint(folder / "node0").training.progress["num_updates"]
+        unbroken = ("--update-freq", 2, "--max-update", updates, "--save-dir", "unbroken")
+        processes.mtdist(*flags, *unbroken).finish(seconds=3600)
     assert not left, f"left behind: {left}"
     for node in ("node0", "node1"):
-        for stem in ("checkpoint_last", "checkpoint_best"):
-            assert_same_state(folder / node, folder / "unbroken", stem)
+        assert_same_state(folder / node, folder / "unbroken")
     generations = len(records(folder / "node0", "start"))
     print(
         f"After {count} faults, {generations} generations and {updates} updates, both nodes hold "

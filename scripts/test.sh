@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs what it needs into .venv, then runs every check. Arguments go to pytest.
+# Installs what it needs into .venv, then runs every check. Arguments go to pytest;
+# --all adds the slow tests.
 # With --fairseq first, it installs real fairseq too, and runs only the tests that drive it.
 set -euo pipefail
 

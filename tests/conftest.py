@@ -18,6 +18,24 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the slow tests and cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Every process imports torch, so the tests with real ones would overrun CI's half hour."""
+    seen, left_out = set(), []
+    for item in items if not config.getoption("--all") else ():
+        is_further_case = item.get_closest_marker("first_case") and item.function in seen
+        if is_further_case or item.get_closest_marker("slow"):
+            left_out.append(item)
+        seen.add(item.function)
+    config.hook.pytest_deselected(items=left_out)
+    # The longest go first, so that no test process is left to finish one of them alone.
+    kept = (item for item in items if item not in left_out)
+    items[:] = sorted(kept, key=lambda item: not item.get_closest_marker("timeout"))
+
+
 @pytest.fixture(scope="session")
 def test_data():
     folder = Path(os.environ.get("MTDIST_TEST_DATA", ROOT.parent / "shared" / "data"))

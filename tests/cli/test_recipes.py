@@ -126,6 +126,7 @@ def test_iwslt(processes, data_bin):
     assert "note: --no-progress-bar has no effect" in decoding.stderr
 
 
+@pytest.mark.slow
 def test_scaling_nmt_under_torchs_launcher_and_then_averaged(processes, data_bin, tmp_path):
     launcher = f"""{sys.executable} -m torch.distributed.launch --nproc_per_node=2 --nnodes=1
         --node_rank=0 --master_addr=127.0.0.1 --master_port={free_port()}"""

@@ -49,6 +49,7 @@ def test_a_system_error_on_one_rank_ends_in_a_finished_run_over_gloo(runs, unbro
         "computes wrongly",
     ],
 )
+@pytest.mark.first_case
 def test_plain_sockets_are_tried_before_gloo(runs, unbroken, fault, explanation):
     nodes = finish(runs.pair(env=(inject(nccl=fault | {"works_over_sockets": True}), HEALTHY)))
     assert all(explanation in node.stdout for node in nodes)
@@ -57,7 +58,8 @@ def test_plain_sockets_are_tried_before_gloo(runs, unbroken, fault, explanation)
     assert_same_state(runs.folder / "node1", unbroken)
 
 
-@pytest.mark.parametrize(("failure", "at"), [("hang", "init"), ("abort", "allreduce")])
+@pytest.mark.parametrize(("failure", "at"), [("abort", "allreduce"), ("hang", "init")])
+@pytest.mark.first_case
 def test_a_failure_on_all_ranks_takes_them_down_the_whole_ladder(runs, failure, at):
     fault = inject(nccl={"failure": failure, "at": at})
     nodes = finish(runs.pair("--max-update", 1, "--startup-timeout", 15, env=(fault, fault)))
@@ -89,6 +91,7 @@ def test_a_hang_on_one_rank_is_ended_by_its_supervisor(runs):
         assert "--no-fallback forbids" in node.stderr
 
 
+@pytest.mark.slow
 def test_torchs_own_refusal_to_start_nccl_ends_over_gloo(runs):
     real = inject(nccl="real") | {"CUDA_VISIBLE_DEVICES": ""}
     finish(runs.pair("--max-update", 1, env=(real, real)))
@@ -112,6 +115,7 @@ def test_a_node_without_nccl_takes_all_to_gloo(runs):
     ],
     ids=["a bug", "a CUDA error"],
 )
+@pytest.mark.first_case
 def test_other_failures_are_not_hidden_by_a_fallback(runs, fault, error):
     for node in finish(runs.pair(env=(HEALTHY, fault)), 1):
         assert "rank 1: unexpected" in node.stderr

@@ -76,6 +76,7 @@ def torchrun(runs, *options, save_dir):
     return runs.processes.start(*launcher, *MTDIST[1:], *train)
 
 
+@pytest.mark.slow
 def test_torchrun_on_one_node(runs, unbroken):
     options = ("--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", runs.port)
     result = torchrun(runs, *options, save_dir="run").finish()
@@ -117,12 +118,14 @@ def training_twice(runs):
     return ["import mtdist", f"n = 8; mtdist.train({config})", f"n = 24; mtdist.train({config})"]
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard(runs, unbroken):
     (runs.folder / "script.py").write_text("\n".join(training_twice(runs)))
     runs.processes.start(sys.executable, "script.py").finish()
     assert_same_state(runs.folder / "run", unbroken)
 
 
+@pytest.mark.slow
 def test_a_jupyter_kernel_twice_in_a_row(runs, unbroken):
     env = os.environ | {"OMP_NUM_THREADS": "1", "IPYTHONDIR": str(runs.folder)}
     manager, client = start_new_kernel(DEADLINE_SECONDS, env=env)

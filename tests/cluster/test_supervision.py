@@ -19,6 +19,7 @@ ONE_UPDATE = ("--max-update", 1, "--disable-validation")
 
 
 @pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.first_case
 def test_either_node_may_start_first(runs, first):
     early = runs.node(first, *ONE_UPDATE)
     early.wait_for(f"waiting for rank {1 - first} at 127.0.0.1:{runs.port}.*node{1 - first}")
@@ -117,6 +118,7 @@ def test_another_torch_and_obsolete_variables_get_a_note(runs):
     assert "NCCL_NET_GDR_LEVEL now takes a name" in nodes[1].stdout
 
 
+@pytest.mark.slow
 def test_another_jobs_rank_is_turned_away_from_a_running_job(runs):
     nodes = runs.pair("--max-update", 0, "--peer-timeout", 5)
     nodes[0].wait_for("train_inner")
@@ -152,6 +154,7 @@ def test_two_nodes_that_claim_one_rank_stop(runs):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.first_case
 def test_the_run_goes_on_when_a_lost_node_comes_back_empty(runs, unbroken, victim):
     env = [None, None]
     env[victim] = inject(step="hang", at_updates=[12])
@@ -180,6 +183,7 @@ def test_a_rank_that_hangs_is_named_by_the_one_that_waits(runs):
     assert all("rank 1 did not respond" in node.stderr for node in finish(nodes, 4))
 
 
+@pytest.mark.slow
 def test_a_pause_longer_than_the_peer_timeout_costs_one_node_nothing(runs):
     node = runs.alone("--max-update", 0, "--peer-timeout", 2)
     node.wait_for("train_inner")

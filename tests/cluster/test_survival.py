@@ -35,6 +35,7 @@ def let_go(runs):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.first_case
 def test_a_frozen_node_is_named_and_waited_for(runs, unbroken, victim):
     nodes = runs.pair("--peer-timeout", 5, env=(inject(step="hold", at_updates=[12]), None))
     nodes[0].wait_for("holding")
@@ -74,6 +75,7 @@ def test_node0_goes_on_alone_and_takes_its_peer_back(runs, unbroken):
     assert_same_state(runs.folder / "node1", unbroken)
 
 
+@pytest.mark.slow
 def test_the_ranks_that_remain_close_the_gap(runs):
     flags = ("--distributed-world-size", 3, "--min-world-size", 2, "--max-update", 8)
     hanging = inject(step="hang", at_updates=[6])
@@ -98,6 +100,7 @@ def test_a_node_that_is_told_to_stop_leaves_alone_and_loses_nothing(runs, unbrok
     assert_same_state(runs.folder / "node0", unbroken)
 
 
+@pytest.mark.slow
 def test_node0_cannot_leave_alone(runs):
     finish(runs.pair(*ELASTIC, env=(inject(step="sigterm", at_updates=[2]), None)), 143)
     assert last_checkpoint(runs.folder / "node1").training.progress["num_updates"] == 3

@@ -73,6 +73,7 @@ def test_untidy_hosts_train_with_no_setting(hosts, start_both, tmp_path):
     assert records(tmp_path / "node1", "start")[0]["interface"] == CABLES[1]
 
 
+@pytest.mark.slow
 def test_a_second_rank_on_node0_is_not_taken_for_the_peer(hosts, processes, toy_bin):
     hosts.set_names(0, "127.0.1.1 node0")
     hosts.set_names(1, f"{ADDRESSES[0]} node0")
@@ -85,6 +86,7 @@ def test_a_second_rank_on_node0_is_not_taken_for_the_peer(hosts, processes, toy_
 
 
 @pytest.mark.parametrize("node0", ["2001:db8::1", "node0"], ids=["IPv6 only", "dual stack"])
+@pytest.mark.first_case
 def test_ipv6(hosts, start_both, node0):
     for host, cable in enumerate(CABLES):
         hosts.set_names(host, "2001:db8::1 node0", f"{ADDRESSES[0]} node0")
@@ -107,6 +109,7 @@ def test_a_named_interface_that_leads_nowhere(start_node):
 
 
 @pytest.mark.parametrize("verdict", ["drop", "reject"])
+@pytest.mark.first_case
 def test_a_firewall_that_opens_only_the_rendezvous_port(hosts, start_both, verdict):
     require_namespaces("nft")
     hosts.run(
@@ -118,6 +121,7 @@ def test_a_firewall_that_opens_only_the_rendezvous_port(hosts, start_both, verdi
     assert_both_stop_with(start_both(), "a firewall blocks", "net.ipv4.ip_local_port_range")
 
 
+@pytest.mark.slow
 def test_the_port_range_remedy_works(hosts, start_both):
     require_namespaces("nft")
     for host, cable in enumerate(CABLES):
@@ -168,6 +172,7 @@ def test_a_link_so_slow_that_two_nodes_lose_to_one(hosts, start_both):
         )
 
 
+@pytest.mark.slow
 def test_the_run_outlasts_a_cut_cable(hosts, start_node, unbroken, tmp_path):
     stalling = inject(step="hang", at_updates=[12], once=True)
     nodes = [start_node(r, "--peer-timeout", 5, env=stalling if r else None) for r in (0, 1)]

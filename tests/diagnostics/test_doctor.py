@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.support.hosts import ADDRESSES, CABLES, TwoHosts
 from tests.support.processes import MTDIST
 from tests.support.runs import finish, inject
@@ -22,6 +24,7 @@ def test_alone_it_reports_everything_but_secrets(processes):
     assert "hunter2" not in result.output
 
 
+@pytest.mark.slow
 def test_with_a_peer_each_rung_is_tried(runs):
     faults = [{}, {"failure": "system error", "works_over_sockets": True}]
     nodes = [

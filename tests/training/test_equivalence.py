@@ -31,6 +31,7 @@ def test_two_ranks_equal_one_rank_with_update_freq_2(runs, unbroken):
     assert sizes == ([40] * 7 + [20]) * 3, "each epoch should end with a rank left idle"
 
 
+@pytest.mark.slow
 def test_the_comparison_would_notice_other_dropout_masks(runs, unbroken):
     runs.alone("--update-freq", 2, "--activation-dropout", 0.1001).finish()
     with pytest.raises(AssertionError):
@@ -38,6 +39,7 @@ def test_the_comparison_would_notice_other_dropout_masks(runs, unbroken):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.first_case
 def test_they_are_equal_in_16_bits_too_and_across_a_resume(runs, unbroken, precision):
     flags = (f"--{precision}", "--fp16-scale-window", 5)
     alone = runs.alone("--update-freq", 2, *flags)
@@ -49,6 +51,7 @@ def test_they_are_equal_in_16_bits_too_and_across_a_resume(runs, unbroken, preci
     assert found == pytest.approx(in_fp32, rel=0.01)
 
 
+@pytest.mark.slow
 def test_three_local_ranks_differ_from_one_only_by_rounding(runs):
     flags = ("--max-update", 3, "--batch-size", 40)
     alone = runs.alone("--update-freq", 3, *flags)
@@ -62,6 +65,7 @@ def test_three_local_ranks_differ_from_one_only_by_rounding(runs):
 
 
 @pytest.mark.parametrize(("stop", "exit_code"), [("sigterm", 143), ("sigint", 130)])
+@pytest.mark.first_case
 def test_a_run_stopped_by_a_signal_and_resumed_equals_an_unbroken_one(
     runs, unbroken, stop, exit_code
 ):
@@ -80,6 +84,7 @@ def test_a_run_stopped_by_a_signal_and_resumed_equals_an_unbroken_one(
 
 
 @pytest.mark.parametrize("holder", [0, 1])
+@pytest.mark.first_case
 def test_a_resume_works_when_only_one_node_has_the_checkpoint(runs, unbroken, holder):
     # The first part runs on one rank, so the world size changes as well.
     runs.alone("--update-freq", 2, "--max-update", 11, save_dir=f"node{holder}").finish()

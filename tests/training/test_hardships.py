@@ -26,13 +26,14 @@ def roomy(run_once):
 @pytest.mark.parametrize(
     ("memory", "flags", "restarts_from"),
     [
-        ({"during": "forward"}, (), 0),
         ({"during": "backward", "after_passes": 10}, (), 8),
+        ({"during": "forward"}, (), 0),
         ({"during": "backward"}, ("--ddp-backend", "fully_sharded"), 0),
         ({"during": "validation"}, (), 0),
     ],
-    ids=["at start-up", "late, in backward", "sharded", "in validation"],
+    ids=["late, in backward", "at start-up", "sharded", "in validation"],
 )
+@pytest.mark.first_case
 def test_a_rank_that_runs_out_of_memory_goes_on_in_slices(
     runs, roomy, memory, flags, restarts_from
 ):
@@ -58,6 +59,7 @@ def test_memory_that_runs_out_between_batches_names_the_remedies(runs):
 
 
 @pytest.mark.parametrize("backend", ["pytorch_ddp", "fully_sharded"])
+@pytest.mark.first_case
 def test_fewer_batches_than_ranks_and_one_validation_sentence(runs, toy_text, backend):
     for language in ("en", "xx"):
         lines = (toy_text / f"train.{language}").read_text().splitlines(True)
@@ -72,6 +74,7 @@ def test_fewer_batches_than_ranks_and_one_validation_sentence(runs, toy_text, ba
 
 
 @pytest.mark.parametrize("fault", ["drifting weight", "drifting average"])
+@pytest.mark.first_case
 def test_one_bit_of_drift_is_noticed_and_repaired_from_rank_0(runs, unbroken, fault):
     # In an epoch's last update rank 1 computes nothing, so the drift cannot reach rank 0.
     nodes = finish(runs.pair(env=(None, inject(step=fault, at_updates=[7, 15]))))
@@ -80,6 +83,7 @@ def test_one_bit_of_drift_is_noticed_and_repaired_from_rank_0(runs, unbroken, fa
     assert_same_state(runs.folder / "node1", unbroken)
 
 
+@pytest.mark.slow
 def test_drift_is_looked_for_between_validations_too(runs):
     flags = ("--batch-size", 1, "--max-update", 101, "--disable-validation", "--log-interval", 99)
     finish(runs.pair(*flags, env=(None, inject(step="drifting weight", at_updates=[99]))))

@@ -137,6 +137,7 @@ def test_a_balanced_run_takes_the_same_updates(runs):
     assert_close_state(runs.folder / "node1", runs.folder / "run")
 
 
+@pytest.mark.slow
 def test_muon_beats_adam_here_and_resumes_exactly_on_two_ranks(runs, unbroken):
     runs.alone("--optimizer", "muon", "--update-freq", 2).finish()
     runs.alone(

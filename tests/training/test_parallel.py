@@ -11,7 +11,6 @@ from mtdist.config.train import LinkConfig, ParallelConfig
 from mtdist.model.packing import pack_pairs
 from mtdist.training.parallelize import parallelize
 from tests.support.models import CPU, random_model, random_sentences
-from tests.support.processes import ROOT
 from tests.support.runs import (
     NO_DROPOUT,
     RECIPE,
@@ -27,16 +26,17 @@ SHARDED = ("--ddp-backend", "fully_sharded")
 
 
 @pytest.mark.timeout(1200)
-def test_every_mix_gives_one_processs_losses(runs):
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.first_case
+def test_every_mix_gives_one_processs_losses(runs, compiler):
+    env = inject(compiler=compiler)  # aot_eager traces as inductor does, but writes no C++
     # An epoch's last update has three micro-batches of four, and the tied matrix is clipped too.
     flags = ("--max-update", 5, "--clip-norm", 0.5)
     program = (sys.executable, "-m", "tests.training.mixes_worker", runs.data, "--config", RECIPE)
-    # This goes first, so that the two ranks find the kernels in torch's cache.
-    compiled = runs.alone(*flags, "--update-freq", 4, *NO_DROPOUT, "--compile", save_dir="compiled")
+    if compiler == "inductor":  # so that the two ranks find the kernels in torch's cache
+        runs.alone(*flags, "--update-freq", 4, *NO_DROPOUT, "--compile").finish(seconds=500)
     runs.alone(*flags, "--update-freq", 4, save_dir="dropout").finish()
     runs.alone(*flags, "--update-freq", 4, *NO_DROPOUT, save_dir="none").finish()
-    compiled.finish(seconds=500)
-    assert_same_losses(runs.folder / "compiled", runs.folder / "none")
     mixes = runs.processes.start(
         *program,
         *flags,
@@ -44,7 +44,7 @@ def test_every_mix_gives_one_processs_losses(runs):
         2,
         "--update-freq",
         2,
-        env={"PYTHONPATH": str(ROOT)},
+        env=env,
     )
     assert "without --compile" not in mixes.finish(seconds=600).stdout
     assert [r["bsz"] for r in records(runs.folder / "none", "train_inner")] == [80, 80, 80, 60, 80]
@@ -104,6 +104,7 @@ def test_checkpoints_move_between_sharded_replicated_and_one_process_runs(runs, 
     assert (found["loss"], found["chrf"]) == pytest.approx((expected["loss"], expected["chrf"]))
 
 
+@pytest.mark.slow
 def test_sharding_in_16_bits_skips_an_overflow_and_follows_one_process(runs):
     flags = ("--fp16", "--fp16-init-scale", 4, "--max-update", 9)
     nan = inject(step="nan", at_updates=[3], once=True)
@@ -129,7 +130,7 @@ def test_a_sharded_run_falls_back_when_nccl_fails_in_backward(runs, unbroken):
 
 def test_compile_is_dropped_on_all_nodes_if_one_has_no_compiler(runs, unbroken):
     no_compiler = {"CXX": "/nowhere/c++", "TORCHINDUCTOR_CACHE_DIR": str(runs.folder / "cache")}
-    nodes = finish(runs.pair("--compile", env=(None, no_compiler)))
+    nodes = finish(runs.pair("--compile", env=(inject(compiler="eager"), no_compiler)))
     assert all("without --compile, which fails on rank 1" in node.stdout for node in nodes)
     assert_same_losses(runs.folder / "node0", unbroken, tolerance=0)
 

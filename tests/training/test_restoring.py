@@ -69,12 +69,14 @@ def test_other_data_starts_a_new_epoch_and_a_new_best_score(runs, other_bin):
 @pytest.mark.parametrize(
     "flags", [("--best-checkpoint-metric", "chrf"), ("--label-smoothing", 0.5)]
 )
+@pytest.mark.first_case
 def test_a_score_of_another_kind_starts_a_new_best(runs, trained, flags):
     assert "start again" in runs.alone(*flags, "--max-update", 25).finish().stdout
     assert last_checkpoint(trained, "checkpoint_best").training.progress["num_updates"] == 25
 
 
 @pytest.mark.parametrize("flag", [None, "--finetune-from-model"])
+@pytest.mark.first_case
 def test_another_dictionary_or_direction_is_refused(runs, trained, unbroken, flag):
     flags = (flag, trained / "checkpoint_best.pt", "--save-dir", "new") if flag else ()
     result = runs.alone(*flags, "-s", "xx", "-t", "en").finish(3)
@@ -166,12 +168,14 @@ def test_a_restore_never_overwrites_another_run_and_never_starts_afresh(runs, un
 
 
 @pytest.mark.parametrize("flag", ["--finetune-from-model", "--restore-file"])
+@pytest.mark.first_case
 def test_a_file_that_has_the_default_name_is_still_a_file(runs, unbroken, flag):
     shutil.copy(unbroken / "checkpoint1.pt", runs.folder / "checkpoint_last.pt")
     runs.alone(flag, "./checkpoint_last.pt", "--max-update", 9).finish()
     assert records(runs.folder / "run", "train_inner")[0]["loss"] < 6.5
 
 
+@pytest.mark.slow
 def test_a_copy_in_the_save_folder_outlives_its_own_fine_tuning(runs, unbroken):
     (folder := runs.folder / "run").mkdir()
     shutil.copy(unbroken / "checkpoint_best.pt", folder)

@@ -153,6 +153,7 @@ def test_fp16_finds_its_loss_scale(runs):
     assert (last["num_updates"], last["loss_scale"]) == (TOTAL_UPDATES, scales[-1])
 
 
+@pytest.mark.slow
 def test_overflows_at_the_very_end_are_saved_if_the_weights_validate(runs):
     flags = ("--fp16", "--fp16-init-scale", 1e8, "--update-freq", 5, "--max-epoch", 1)
     runs.alone(*flags).finish()

@@ -29,6 +29,7 @@ def install(
     once=False,
     save=None,
     memory=None,
+    compiler=None,
     pause=None,
     seconds_per_pass=0,
     on_request=None,
@@ -42,6 +43,7 @@ def install(
     save: the name of what goes wrong while the checkpoints of `at_updates` are written.
     once: only the first worker to get there meets it.
     memory: arguments for `_run_out_of_memory`.
+    compiler: the backend of `torch.compile`.
     pause: seconds by which to delay the first call of each function, by its dotted name.
     seconds_per_pass: how much longer each forward pass takes.
     on_request: pretend to have NCCL, and meet a fault whenever a file `ON_REQUEST FAULT` appears.
@@ -66,6 +68,8 @@ def install(
     if seconds_per_pass:
         forward = Transformer.forward
         Transformer.forward = lambda *inputs: time.sleep(seconds_per_pass) or forward(*inputs)
+    if compiler:
+        torch.compile = partial(torch.compile, backend=compiler)
     if memory:
         _run_out_of_memory(**memory)
     for name, seconds in (pause or {}).items():

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 
-if any(word.startswith("mtdist.") and word.endswith("worker") for word in sys.orig_argv):
+if "mtdist.cluster.worker_main" in sys.orig_argv:
     gc.disable()  # as the worker is about to
     from tests.support.faults.install import install
 
