@@ -33,6 +33,17 @@ class News(NamedTuple):
     worker_seconds: float
 
 
+class _Report(NamedTuple):
+    """A rank's part in an update, as `all_gather_list` carries it."""
+
+    sums: tuple[float, float, int, int]
+    """The first fields of `Totals`."""
+    raw_norm: float
+    pace: tuple[int, float]
+    """Its tokens of both sides, and its seconds of computing."""
+    news: News
+
+
 @dataclass(frozen=True)
 class TrainingStep:
     state: RunState
@@ -46,47 +57,47 @@ class TrainingStep:
         self, corpus: ParallelCorpus, micro_batches: Sequence[Indices]
     ) -> tuple[Totals | None, News]:
         """The totals are None if the gradient was not finite; the weights are then as they were."""
-        started, state, link = time.perf_counter(), self.state, self.supervisor
-        losses = torch.zeros(2, dtype=torch.float64, device=state.parameters.device)
-        passes = self.dealer.deal(
-            corpus, micro_batches, self.paces.speeds if self.config.link.balance else ()
-        )
+        started, state = time.perf_counter(), self.state
+        speeds = self.paces.speeds if self.config.link.balance else ()
+        own = self._compute(corpus, self.dealer.deal(corpus, micro_batches, speeds))
+        reports = [_Report(*report) for report in self.group.all_gather_list(own)]
+        self.paces.note([report.pace for report in reports])
+        news = News(*map(max, zip(*(report.news for report in reports), strict=True)))
+        if not all(math.isfinite(report.raw_norm) for report in reports):
+            return None, news
 
-        stopwatch = Stopwatch(state.parameters.device)
-        state.gradients.clear()
+        totals = sum((Totals(*report.sums) for report in reports), Totals(batches=1))
+        if state.outer is None:
+            # Unlike devices round the norm differently, and all must clip alike.
+            totals += self._step_optimizer(totals, reports[0].raw_norm)
+        else:
+            state.outer.local_updates += 1
+            if (alone := Totals(*own.sums)).tokens:
+                totals += self._step_optimizer(alone, own.raw_norm)
+        totals.seconds = time.perf_counter() - started
+        return totals, news
+
+    def _compute(self, corpus: ParallelCorpus, passes: Sequence[Pass]) -> _Report:
+        """Sum the gradients of this rank's passes, and then those of all ranks."""
+        gradients, device, link = (
+            self.state.gradients,
+            self.state.parameters.device,
+            self.supervisor,
+        )
+        losses, stopwatch = torch.zeros(2, dtype=torch.float64, device=device), Stopwatch(device)
+        gradients.clear()
         for work in passes:
             loss = self._forward_and_backward(corpus, work, is_last=work is passes[-1])
             if work.weight:
                 losses += loss
         stopwatch.stop()
-        norm = state.gradients.sum_over_ranks()
+        norm = gradients.sum_over_ranks()
 
-        *sums, raw_norm = torch.cat([losses, norm[None]]).tolist()  # waits for the device
+        smoothed, nll, raw_norm = torch.cat([losses, norm[None]]).tolist()  # waits for the device
         sources, targets, sentences = sizes_of(corpus, passes)
-        own_news = News(link.stop_signal, link.wants_regroup, link.seconds)
-        report = [
-            [*sums, targets, sentences],
-            raw_norm,
-            [sources + targets, stopwatch.seconds],
-            own_news,
-        ]
-        outputs, raw_norms, paces, all_news = zip(*self.group.all_gather_list(report), strict=True)
-        self.paces.note(paces)
-        news = News(*map(max, zip(*all_news, strict=True)))
-        if not all(map(math.isfinite, raw_norms)):
-            return None, news
-
-        totals = sum((Totals(*output) for output in outputs), Totals(batches=1))
-        if (
-            state.outer is None
-        ):  # unlike devices round the norm differently, and all must clip alike
-            totals += self._step_optimizer(totals, raw_norms[0])
-        else:
-            state.outer.local_updates += 1
-            if passes:
-                totals += self._step_optimizer(Totals(*outputs[self.group.rank]), raw_norm)
-        totals.seconds = time.perf_counter() - started
-        return totals, news
+        pace = sources + targets, stopwatch.seconds
+        news = News(link.stop_signal, link.wants_regroup, link.seconds)
+        return _Report((smoothed, nll, targets, sentences), raw_norm, pace, news)
 
     def _step_optimizer(self, behind_gradient: Totals, raw_norm: float) -> Totals:
         """Returns the gradient's norm, and whether it was clipped."""
