@@ -163,6 +163,10 @@ class DataBin:
             )
         candidates = {*stored, *((b, a) for a, b in stored)} if source or target else stored
         fitting = [(a, b) for a, b in candidates if source in (None, a) and target in (None, b)]
+        if len(fitting) > 1:  # a back-translated part may be named for the other direction
+            fitting = [
+                p for p in fitting if any(n.startswith(f"train.{pair_name(*p)}.") for n in names)
+            ]
         if len(fitting) != 1:
             raise ConfigError(
                 f"{self._home} holds {', '.join(map('-'.join, stored))}. "

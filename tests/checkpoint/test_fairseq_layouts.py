@@ -67,6 +67,7 @@ def trained(golden, tmp_path):
 def test_the_training_state_has_our_names(trained):
     state, stored = trained.expected.training, trained.averages("exp_avg_sq")
     assert state.progress == {
+        "lr": pytest.approx(0.00176777, rel=1e-5),
         "num_updates": 1200,
         "epoch": 19,
         "iterations_in_epoch": 30,

@@ -135,7 +135,7 @@ def test_damage_never_gives_another_model(golden, vocabularies, tmp_path):
 
 
 def test_missing_dictionaries_say_what_to_do(golden):
-    with pytest.raises(DataError, match=r"holds no dictionaries.*\nName the data-bin"):
+    with pytest.raises(DataError, match=r"holds no dictionaries.*\nName its data-bin"):
         load_checkpoint(golden / "a" / "checkpoint_last.pt")
 
 

@@ -5,9 +5,9 @@ from mtdist.decoding.scoring import (
     UNKNOWN_IN_REFERENCE,
     BleuScorer,
     ChrfScorer,
-    moses_detokenizer,
     why_not_comparable,
 )
+from mtdist.text.moses import MosesTokenizer
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_scores_that_cannot_be_compared_say_so():
 
 
 def test_moses_detokenisation():
-    assert moses_detokenizer("en")("It &apos;s a dog , no ?") == "It's a dog, no?"
+    assert MosesTokenizer("en").join("It &apos;s a dog , no ?") == "It's a dog, no?"
 
 
 def test_chrf_is_sacrebleus():

@@ -226,7 +226,7 @@ def test_a_first_launch_with_the_default_restore_name_has_the_shape_as_typed(run
         1,
     )
     result = runs.processes.mtdist(*command, "--arch", "transformer_iwslt_en_de").finish(2)
-    assert "Did you mean 'transformer_iwslt_de_en'" in result.stderr
+    assert "--arch transformer_iwslt_en_de is not supported" in result.stderr
     shape = ("--encoder-embed-dim", 16, "--encoder-ffn-embed-dim", 8, "--share-all-embeddings")
     runs.processes.mtdist(*command, *shape, "--max-tokens", 99, "--disable-validation").finish()
     decoder = last_checkpoint(runs.folder / "checkpoints").model_config.decoder
