@@ -4,6 +4,7 @@ Run it as `python -m benchmarks.two_nodes RAW`, after scripts/fairseq_env.sh and
 running. Each node is a network namespace with one core. Exits with 1 if mtdist misses a target.
 """
 
+import math
 import statistics
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from tests.support.hosts import ADDRESSES, CABLES, TwoHosts
 from tests.support.processes import Processes, free_port
 
 WARM_UP_UPDATES = 2
-UPDATES_IN_A_TURN = {"mtdist": 10, "fairseq": 3}
+MICRO_BATCHES_IN_A_TURN = {"mtdist": 10, "fairseq": 3}
 
 
 @dataclass(frozen=True)
@@ -26,21 +27,23 @@ class Row:
     """Those that fairseq lacks."""
     update_freq: int = 1
     own_updates: int | None = None
+    """In a joint turn of mtdist's."""
     has_slow_node: bool = False
 
 
 ROWS = {
     "open": Row(None, 0.9),
-    "100mbit": Row("100mbit", 0.75, "--grad-compress int8"),
+    "100mbit": Row("100mbit", 0.75, "--grad-compress int4"),
     "10mbit": Row("10mbit", 0.85, "--grad-compress int8 --sync-every 50", own_updates=50),
-    "slow-node": Row(None, 0.85, "--balance", update_freq=6, has_slow_node=True),
+    "slow-node": Row(None, 0.85, "--balance", update_freq=6, own_updates=4, has_slow_node=True),
 }
 
 
 class Cluster:
     def __init__(self, processes: Processes, data: Path, row: Row) -> None:
-        self._processes, self._hosts, self._row = processes, TwoHosts(processes), row
+        self._processes, self._hosts = processes, TwoHosts(processes)
         self._flags = [data, "--cpu", *contest.SHAPES["tiny"].split(), *contest.RECIPE.split()]
+        self._flags += ["--update-freq", row.update_freq]
         if row.link:
             self._hosts.shape(row.link)
         if row.has_slow_node:  # a second program takes half of its core
@@ -51,7 +54,7 @@ class Cluster:
         return [contest.Trainer(self._start(rank, command)) for rank in (0, 1)]
 
     def together(self, command: list[str]) -> list[contest.Trainer]:
-        command = [*command, "--update-freq", self._row.update_freq, "--distributed-world-size", 2]
+        command = [*command, "--distributed-world-size", 2]
         command += ["--distributed-init-method", f"tcp://{ADDRESSES[0]}:{free_port()}"]
         nodes = [self._start(rank, [*command, "--distributed-rank", rank]) for rank in (0, 1)]
         return [contest.Trainer(*nodes)]
@@ -65,8 +68,7 @@ class Cluster:
 
 
 def shares_kept(cluster: Cluster, row: Row, name: str, arguments) -> list[float]:
-    updates = UPDATES_IN_A_TURN[name]
-    joint_updates = max(1, round(updates / row.update_freq))
+    updates = joint_updates = math.ceil(MICRO_BATCHES_IN_A_TURN[name] / row.update_freq)
     if name == "mtdist":
         command, flags = [*contest.MTDIST_TRAIN, "--precision", "fp32"], row.own_flags.split()
         joint_updates = row.own_updates or joint_updates
@@ -74,7 +76,7 @@ def shares_kept(cluster: Cluster, row: Row, name: str, arguments) -> list[float]
         command = contest.fairseq_command(arguments.fairseq_env, "train")
         flags = "--distributed-backend gloo --distributed-no-spawn --ddp-backend legacy_ddp".split()
     apart = cluster.apart(command)
-    contest.take_turn(apart, WARM_UP_UPDATES)
+    contest.take_turn(apart, min(WARM_UP_UPDATES, updates))
     shares, together, before = [], None, contest.take_turn(apart, updates)
     for _ in range(arguments.rounds):
         # --balance would take the frozen time for slowness, so it gets a new run in each round.
@@ -99,13 +101,14 @@ def main() -> None:
         data = contest.preprocess(arguments.raw, preparing)
         for title in arguments.row or ROWS:
             row, shares = ROWS[title], {}
-            for name in ["mtdist"] if arguments.no_fairseq else UPDATES_IN_A_TURN:
+            for name in ["mtdist"] if arguments.no_fairseq else MICRO_BATCHES_IN_A_TURN:
                 with Processes(Path(tempfile.mkdtemp(dir=folder))) as processes:
                     shares[name] = shares_kept(Cluster(processes, data, row), row, name, arguments)
             is_met = statistics.median(shares["mtdist"]) >= row.target
             misses += not is_met
             cells = [
-                contest.spread(shares[n], ".0%") if n in shares else "" for n in UPDATES_IN_A_TURN
+                contest.spread(shares[n], ".0%") if n in shares else ""
+                for n in MICRO_BATCHES_IN_A_TURN
             ]
             verdict = f"{row.target:.0%} {'met' if is_met else 'MISSED'}"
             print(line(title, row.own_flags, *cells, verdict), flush=True)
