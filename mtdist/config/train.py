@@ -34,7 +34,7 @@ from mtdist.config.options import (
 from mtdist.errors import ConfigError
 
 TRAINING_TOKENS = 4096
-Compression = Literal["none", "bf16", "int8"]
+Compression = Literal["none", "bf16", "int8", "int4"]
 
 
 def _parse_json(value: object) -> object:
@@ -155,8 +155,8 @@ class LinkConfig:
     """Slow links and unequal nodes."""
 
     grad_compress: Compression = "none"
-    """Send gradients in this form: bf16 halves the traffic, and between two ranks int8 quarters
-    it. Updates change a little."""
+    """Send gradients in this form: bf16 halves the traffic. Between two ranks, int8 leaves about a
+    quarter of it and int4 an eighth. Updates change a little."""
     sync_every: PositiveInt = 1
     """Let each rank take this many updates on its own before their weights are joined, which
     divides the traffic by as much and costs some quality. Validating or saving joins them early."""
@@ -211,10 +211,11 @@ class TrainConfig:
         for setting, is_set in need_scores.items():
             if is_set and self.validation.disable_validation:
                 raise ConfigError(f"{setting} needs the scores that --disable-validation forbids.")
+        compression = self.link.grad_compress
         need_whole_model = {
             "--balance": self.link.balance,
             "--sync-every": self.link.sync_every > 1,
-            "--grad-compress int8": self.link.grad_compress == "int8",
+            f"--grad-compress {compression}": compression in ("int8", "int4"),
             "--optimizer muon": optimization.optimizer == "muon",
         }
         for setting, is_set in need_whole_model.items():

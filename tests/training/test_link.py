@@ -41,21 +41,34 @@ class Twins(Group):
         return lambda: whole.copy_(share.repeat(2))
 
 
-@pytest.mark.parametrize(("compression", "share"), [("bf16", 0.5), ("int8", 0.27)])
-def test_compression_keeps_small_rows_beside_large_ones_and_shows_an_overflow(compression, share):
+@pytest.mark.parametrize(
+    ("compression", "share", "levels"), [("bf16", 0.5, 127), ("int8", 0.27, 127), ("int4", 0.14, 7)]
+)
+def test_compression_keeps_small_rows_beside_large_ones_and_shows_an_overflow(
+    compression, share, levels
+):
     torch.manual_seed(0)
     rows = torch.randn(40, 128) * torch.logspace(-20, 3, 40)[:, None]
     rows[5] = 0
     vector, group = torch.cat([rows.flatten(), torch.ones(3)]), Twins()
     start_sum(vector, group, compression)()
     errors = (vector[:-3].view(40, 128) - 2 * rows).abs().amax(1)
-    assert (errors <= rows.abs().amax(1) / 126).all()
+    assert (errors <= 1.001 * rows.abs().amax(1) / levels).all()
     assert vector[-3:].tolist() == pytest.approx([2, 2, 2])
     assert group.sent_bytes <= share * vector.nbytes
     for bad in (torch.inf, torch.nan):
         vector = torch.tensor([1.0, bad])
         start_sum(vector, group, compression)()
         assert not vector.isfinite().all()
+
+
+def test_int4_carries_every_pair_of_levels_that_can_share_a_byte():
+    pairs = torch.cartesian_prod(*[torch.arange(-7.0, 8)] * 2)
+    blocks = pairs.repeat_interleave(64, dim=1)
+    blocks[:, 0] = 7  # which makes each scale 1
+    vector = blocks.flatten().clone()
+    start_sum(vector, Twins(), "int4")()
+    assert torch.equal(vector, 2 * blocks.flatten())
 
 
 def test_the_outer_step_is_nesterovs():
@@ -93,16 +106,19 @@ def test_what_is_switched_off_brings_no_outer_step_forward():
 
 
 @pytest.mark.parametrize(
-    ("busbw", "phrases"),
+    ("busbw", "ranks", "phrases"),
     [
-        (4.0, ["up to about 1% of each update (0.01 s)\n"]),
-        (0.05, ["up to about 44%", "to 17% with --grad-compress int8."]),
-        (0.004, ["more slowly than one", "--update-freq 30 ", "int8 --sync-every 20 "]),
+        (4.0, 2, ["up to about 1% of each update (0.01 s)\n"]),
+        (0.08, 2, ["to 20% with --grad-compress bf16."]),
+        (0.05, 2, ["up to about 44%", "to 17% with --grad-compress int8."]),
+        (0.02, 2, ["to 21% with --grad-compress int4."]),
+        (0.004, 2, ["more slowly than one", "--update-freq 30 ", "int8 --sync-every 20 "]),
+        (0.02, 16, ["with --grad-compress bf16, or", "bf16 --sync-every 20 "]),
     ],
 )
-def test_the_cost_of_the_link_and_the_advice(caplog, busbw, phrases):
+def test_the_cost_of_the_link_and_the_advice(caplog, busbw, ranks, phrases):
     caplog.set_level("INFO")
-    LinkCost(LinkConfig(), busbw, 10**7, 1.0, micro_batches=2, world_size=2).log()
+    LinkCost(LinkConfig(), busbw, 10**7, 1.0, micro_batches=ranks, world_size=ranks).log()
     assert [phrase for phrase in phrases if phrase not in caplog.text] == []
 
 
@@ -118,14 +134,18 @@ def test_balance_is_suggested_once_when_a_rank_keeps_the_others_waiting(caplog, 
     )
 
 
-@pytest.mark.parametrize("option", [{"balance": True}, {"sync_every": 2}, {"optimizer": "muon"}])
+@pytest.mark.parametrize(
+    "option",
+    [{"balance": True}, {"sync_every": 2}, {"optimizer": "muon"}, {"grad_compress": "int4"}],
+)
 def test_what_needs_the_whole_model_is_refused_with_sharding(option):
     with pytest.raises(ConfigError, match="does not work with --ddp-backend fully_sharded"):
         load_config(data=".", ddp_backend="fully_sharded", **option)
 
 
-def test_a_compressed_run_stays_close_and_its_ranks_stay_equal(runs, unbroken):
-    finish(runs.pair("--grad-compress", "int8"))
+@pytest.mark.parametrize("compression", ["int4", pytest.param("int8", marks=pytest.mark.slow)])
+def test_a_compressed_run_stays_close_and_its_ranks_stay_equal(runs, unbroken, compression):
+    finish(runs.pair("--grad-compress", compression))
     assert records(runs.folder / "node0", "drift") == []
     found, exact = (records(f, "valid")[-1]["loss"] for f in (runs.folder / "node0", unbroken))
     assert found != exact

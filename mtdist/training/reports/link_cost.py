@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from mtdist.cluster.bandwidth import all_reduce_seconds
 from mtdist.config.train import Compression, LinkConfig
@@ -11,6 +12,7 @@ from mtdist.training.weights.compression import bytes_per_number
 logger = logging.getLogger(__name__)
 
 _TOLERABLE_SHARE = 0.25
+_MILDEST_FIRST: tuple[Compression, ...] = ("bf16", "int8", "int4")
 _SYNC_INTERVALS = (10, 20, 50, 100, 200)
 
 
@@ -60,17 +62,26 @@ class LinkCost:
     def _advice(self) -> str:
         compute_seconds = self.link_seconds * (1 - _TOLERABLE_SHARE) / _TOLERABLE_SHARE
         frequency = math.ceil(compute_seconds / self.micro_batch_seconds)
-        best: Compression = "int8" if self.world_size < 4 else "bf16"
-        compressed = replace(self, config=replace(self.config, grad_compress=best))
         options = [f"to {_TOLERABLE_SHARE:.0%} with --update-freq {frequency} (larger batches)"]
+        trials = [self._with(grad_compress=form) for form in _MILDEST_FIRST]
+        compressed = _first_within(_TOLERABLE_SHARE, trials)
         if compressed.share < self.share:
-            options.append(f"to {compressed.share:.0%} with --grad-compress {best}")
+            form = compressed.config.grad_compress
+            options.append(f"to {compressed.share:.0%} with --grad-compress {form}")
         if compressed.share > _TOLERABLE_SHARE:
-            trials = [
-                replace(compressed, config=replace(compressed.config, sync_every=n))
-                for n in _SYNC_INTERVALS
-            ]
-            local = next((t for t in trials if t.share < _TOLERABLE_SHARE / 2), trials[-1])
-            flags = f"--grad-compress {best} --sync-every {local.config.sync_every}"
+            # Rare exchanges are cheap enough without the coarsest rounding.
+            form = "int8" if self.world_size < 4 else "bf16"
+            trials = [self._with(grad_compress=form, sync_every=n) for n in _SYNC_INTERVALS]
+            local = _first_within(_TOLERABLE_SHARE / 2, trials)
+            flags = f"--grad-compress {form} --sync-every {local.config.sync_every}"
             options.append(f"to {local.share:.0%} with {flags} (some loss of quality)")
         return f"It would fall {', or '.join(options)}."
+
+    def _with(self, **settings: Any) -> "LinkCost":
+        return replace(self, config=replace(self.config, **settings))
+
+
+def _first_within(share: float, trials: list[LinkCost]) -> LinkCost:
+    """Or the cheapest, if none is."""
+    cheapest = min(trials, key=lambda trial: trial.share)
+    return next((trial for trial in trials if trial.share <= share), cheapest)
