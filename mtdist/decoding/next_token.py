@@ -22,7 +22,9 @@ def constrain(
     must_end: bool,
 ) -> None:
     """Ban tokens in place, given the `written` ones or each sentence's `forced` one."""
-    log_probabilities.nan_to_num_(_LAST_RESORT, neginf=_LAST_RESORT)
+    # An overflow spoils its whole row, so one column tells whether all of them need reading.
+    if forced is not None or not log_probabilities[..., EOS].isfinite().all():
+        log_probabilities.nan_to_num_(_LAST_RESORT, neginf=_LAST_RESORT)
     log_probabilities[..., UNK] -= config.unkpen
     if must_end:
         log_probabilities[..., :EOS] = -torch.inf

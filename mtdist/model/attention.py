@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mtdist.model.cpu_kernels import Dropout, Linear, scaled_softmax
+from mtdist.model.cpu_kernels import Dropout, Linear, products_with_rows, scaled_softmax
+from mtdist.model.history import Past
 from mtdist.model.packing import Packed
 
 
@@ -46,6 +47,21 @@ def attend_with_products(
     return weights.view(scores.shape) @ seen.values
 
 
+def recall_by_gathering(queries: Tensor, past: Past, dropout: Dropout) -> Tensor:
+    """Attend from the newest token of each hypothesis. Both ways: [hypotheses, heads, width]."""
+    seen = KeysAndValues(*past.table[:, past.slots])
+    return attend_with_sdpa(queries[:, :, None], seen, None, dropout)[:, :, 0]
+
+
+def recall_in_place(queries: Tensor, past: Past, dropout: Dropout) -> Tensor:
+    """On the CPU, gathering the keys and values takes longer than all that is done with them."""
+    (keys, values), slots = past.table, past.slots.flatten(0, 1)
+    scaled = (queries.to(keys.dtype) * queries.size(2) ** -0.5).flatten(0, 1)
+    weights = dropout(products_with_rows(scaled, keys, slots).softmax(-1))
+    mixed = F.embedding_bag(slots, values, mode="sum", per_sample_weights=weights)
+    return mixed.view(queries.shape).to(queries.dtype)
+
+
 class _Attention(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -81,13 +97,13 @@ class SelfAttention(_Attention):
         result: Tensor = self.out_proj(packed.to_rows(mixed))
         return result
 
-    def step(self, x: Tensor, past: KeysAndValues | None) -> tuple[Tensor, KeysAndValues]:
-        """Attend from one new token of each hypothesis to itself and its `past`."""
-        query, *new = self._split_heads(self.qkv_proj(x)[:, None])
-        if past is not None:
-            new = [torch.cat(pair, dim=2) for pair in zip(past, new, strict=True)]
-        seen = KeysAndValues(*new)
-        return self.out_proj(self._attend(query, seen, None)[:, 0]), seen
+    def step(self, x: Tensor, past: Past) -> Tensor:
+        """Add one new token of each hypothesis to its `past`, and attend from it."""
+        parts = self.qkv_proj(x).view(len(x), 3, self.heads, self.head_width).transpose(0, 1)
+        past.newest.copy_(parts[1:])
+        recall = recall_in_place if x.is_cpu else recall_by_gathering
+        result: Tensor = self.out_proj(recall(parts[0], past, self.dropout).flatten(1))
+        return result
 
 
 class CrossAttention(_Attention):

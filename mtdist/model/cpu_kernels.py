@@ -1,5 +1,6 @@
 """Replacements for the torch CPU kernels that are slow or inexact. A GPU needs none of them."""
 
+import warnings
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -101,6 +102,28 @@ def scaled_softmax(scores: Tensor, scale: float, bias: Tensor) -> Tensor:
     weights = torch.add(bias.permute(1, 2, 0).contiguous(), turned, alpha=scale).softmax(1)
     result: Tensor = _Transpose.apply(weights.flatten(0, 1))
     return result.view(scores.shape)
+
+
+@cache
+def _use_up_sparse_warning() -> None:
+    """torch says once in a process that these tensors are in beta, which no user can act on."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        torch.ones(1, 1, device="cpu").to_sparse_csr()
+
+
+def products_with_rows(x: Tensor, table: Tensor, rows: Tensor) -> Tensor:
+    """`(x @ table.T).gather(1, rows)` without the other products. Each line of `rows` must rise."""
+    _use_up_sparse_warning()
+    starts = torch.arange(0, rows.numel() + 1, rows.size(1))
+    wanted = torch.sparse_csr_tensor(
+        starts,
+        rows.flatten(),
+        x.new_zeros(rows.numel()),
+        (len(x), len(table)),
+        check_invariants=False,
+    )
+    products: Tensor = torch.sparse.sampled_addmm(wanted, x, table.T)
+    return products.values().view(rows.shape)
 
 
 def _sums_in_16_bits(x: Tensor) -> bool:

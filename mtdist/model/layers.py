@@ -1,7 +1,6 @@
 """Encoder and decoder layers. Activations are [rows, width] throughout."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from mtdist.config.model import ModelConfig, StackShape
 from mtdist.model.attention import CrossAttention, KeysAndValues, SelfAttention
 from mtdist.model.cpu_kernels import Dropout, LayerNorm, Linear
+from mtdist.model.history import Past
 from mtdist.model.packing import Packed
 
 Block = Callable[[Tensor], Tensor]
@@ -23,14 +23,6 @@ _ACTIVATIONS: dict[str, Block] = {
     "tanh": torch.tanh,
     "linear": lambda x: x,
 }
-
-
-@dataclass
-class LayerCache:
-    source: KeysAndValues
-    """One entry for each sentence."""
-    past: KeysAndValues | None = None
-    """One entry for each hypothesis."""
 
 
 class _Layer(nn.Module):
@@ -82,15 +74,12 @@ class DecoderLayer(_Layer):
             attend_to_source=lambda h: self.encoder_attn(h, previous, encoded, source),
         )
 
-    def step(self, x: Tensor, cache: LayerCache, source_is_token: Tensor) -> Tensor:
-        """Decode one token of each hypothesis, and add it to `cache`."""
-
-        def attend_to_past(h: Tensor) -> Tensor:
-            output, cache.past = self.self_attn.step(h, cache.past)
-            return output
-
+    def step(self, x: Tensor, past: Past, source: KeysAndValues, is_token: Tensor) -> Tensor:
+        """Decode one token of each hypothesis. `source` and `is_token` are by sentence."""
         return self._blocks(
-            x, attend_to_past, lambda h: self.encoder_attn.step(h, cache.source, source_is_token)
+            x,
+            attend_to_past=lambda h: self.self_attn.step(h, past),
+            attend_to_source=lambda h: self.encoder_attn.step(h, source, is_token),
         )
 
     def _blocks(self, x: Tensor, attend_to_past: Block, attend_to_source: Block) -> Tensor:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from mtdist.config.model import ModelConfig, StackShape
+from mtdist.model.attention import KeysAndValues
 from mtdist.model.cpu_kernels import Dropout, Embedding, LayerNorm, matmul
-from mtdist.model.layers import DecoderLayer, EncoderLayer, LayerCache
+from mtdist.model.history import History
+from mtdist.model.layers import DecoderLayer, EncoderLayer
 from mtdist.model.loss import Loss, output_loss
 from mtdist.model.packing import FIRST_POSITION, Batch, Packed
 
@@ -70,18 +72,17 @@ class Encoder(_Stack):
 class DecoderCache:
     """What decoding keeps between steps. Each sentence has equally many hypotheses, in a row."""
 
-    layers: list[LayerCache]
+    history: History
+    sources: list[KeysAndValues]
+    """For each layer, with one entry for each sentence."""
     source_is_token: Tensor
-    length: int = 0
 
     def keep(self, hypotheses: Tensor, sentences: Tensor | None = None) -> None:
         """Go on with these hypotheses, which may repeat, and only with these sentences."""
-        for layer in self.layers:
-            if layer.past is not None:
-                layer.past = layer.past.select(hypotheses)
-            if sentences is not None:
-                layer.source = layer.source.select(sentences)
+        self.history.keep(hypotheses)
         if sentences is not None:
+            for layer, source in enumerate(self.sources):
+                self.sources[layer] = source.select(sentences)
             self.source_is_token = self.source_is_token[sentences]
 
 
@@ -106,14 +107,16 @@ class Decoder(_Stack):
 
     def start(self, encoded: Tensor, source: Packed) -> DecoderCache:
         sources = [layer.encoder_attn.read_source(encoded, source) for layer in self._layers()]
-        return DecoderCache([*map(LayerCache, sources)], source.is_token)
+        _, heads, _, head_width = sources[0].keys.shape
+        history = History(len(sources), heads, head_width, like=encoded)
+        return DecoderCache(history, sources, source.is_token)
 
     def step(self, tokens: Tensor, cache: DecoderCache) -> Tensor:
         """Read one token of each hypothesis; return the fp32 log probabilities of the next."""
-        x = self._embed(tokens, tokens.new_full((1,), FIRST_POSITION + cache.length))
-        for layer, layer_cache in zip(self._layers(), cache.layers, strict=True):
-            x = layer.step(x, layer_cache, cache.source_is_token)
-        cache.length += 1
+        x = self._embed(tokens, tokens.new_full((1,), FIRST_POSITION + cache.history.length))
+        pasts = cache.history.advance(len(tokens))
+        for layer, past, source in zip(self._layers(), pasts, cache.sources, strict=True):
+            x = layer.step(x, past, source, cache.source_is_token)
         logits = matmul(self.layer_norm(x), self.output_projection.weight.T).float()
         return torch.log_softmax(logits, -1, out=logits)
 

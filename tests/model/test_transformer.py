@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import mtdist.model.attention
 import mtdist.model.cpu_kernels
 import mtdist.model.loss
+from mtdist.model.history import History
 from mtdist.model.packing import pack, pack_pairs
 from mtdist.text.dictionary import EOS, UNK
 from tests.support.models import CPU, random_model, random_sentences
@@ -80,11 +81,13 @@ def test_either_matrix_library(monkeypatch, use_onednn):
     assert_equals_plain_model(random_model())
 
 
-@pytest.fixture(params=["attend_with_products", "attend_with_sdpa"])
+@pytest.fixture(params=["the CPU's", "the GPU's"])
 def either_attention(request, monkeypatch):
     """The GPU's form of attention runs on a CPU too."""
-    chosen = getattr(mtdist.model.attention, request.param)
-    monkeypatch.setattr(mtdist.model.attention, "attend_with_products", chosen)
+    if request.param == "the GPU's":
+        attention = mtdist.model.attention
+        monkeypatch.setattr(attention, "attend_with_products", attention.attend_with_sdpa)
+        monkeypatch.setattr(attention, "recall_in_place", attention.recall_by_gathering)
 
 
 @pytest.mark.usefixtures("either_attention")
@@ -103,6 +106,38 @@ def test_decoding_with_the_cache_equals_reading_whole_sentences(shape):
     cache = model.decoder.start(model.encoder(source), source)
     found = torch.stack([model.decoder.step(tokens, cache) for tokens in previous.T], dim=1)
     torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.usefixtures("either_attention")
+@torch.no_grad()
+def test_the_cache_follows_hypotheses_that_branch_and_end():
+    model, beam = random_model().eval(), 3
+    source, sources = pack(SOURCES[:4], CPU), SOURCES[:4]
+    cache = model.decoder.start(model.encoder(source), source)
+    written = torch.full((len(sources), 1), EOS)
+    for step in range(30):  # long enough for the history to move several times
+        found, under_way = model.decoder.step(written[:, -1], cache), len(written) // len(sources)
+        each_source = [ids for ids in sources for _ in range(under_way)]
+        expected = PlainModel(model).logits(each_source, written.tolist())[:, -1].log_softmax(-1)
+        torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=1e-4)
+
+        one_ends = step in (5, 17)
+        kept = torch.arange(int(one_ends), len(sources))
+        parents = (
+            kept[:, None] * under_way + torch.randint(under_way, (len(kept), beam))
+        ).flatten()
+        cache.keep(parents, kept if one_ends else None)
+        sources = sources[one_ends:]
+        written = torch.cat([written[parents], torch.randint(3, 40, (len(parents), 1))], dim=1)
+
+
+def test_the_history_holds_shared_tokens_once_and_drops_abandoned_ones():
+    history, beam, steps = History(layers=1, heads=1, head_width=2, like=torch.ones(1)), 5, 200
+    for _ in range(steps):
+        (past,) = history.advance(beam)
+        history.keep(torch.zeros(beam, dtype=torch.long))
+    assert past.slots.shape == (beam, 1, steps)
+    assert past.table.size(1) < 1.25 * steps
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1), (torch.float16, 4)])
