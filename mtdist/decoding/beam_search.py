@@ -1,6 +1,5 @@
 """Batched beam search that finds fairseq's hypotheses, and sampling by the same loop."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +11,9 @@ from mtdist.decoding.ensemble import Ensemble
 from mtdist.decoding.next_token import constrain, draw
 from mtdist.model.packing import IdLists, pack, pack_pairs
 from mtdist.model.transformer import Transformer
-from mtdist.text.dictionary import EOS
+from mtdist.text.dictionary import EOS, PAD
 
-_GROUP_SIZE = 32
+_GROUPS = 128
 
 
 @dataclass(frozen=True)
@@ -128,18 +127,21 @@ def score_references(
 def _best(log_probabilities: Tensor, beams: _Beams, beam: int) -> Tensor:
     """Best first. Of twice as many candidates as beams, at most half end here.
 
-    `topk` is slow, so it sees only each small group's best, and then the winning groups' members.
+    `topk` is slow, so the tokens are dealt into groups. It sees only each group's best, and then
+    the winning groups' members.
     """
-    sentences, under_way, vocabulary = log_probabilities.shape
-    groups = vocabulary // math.gcd(vocabulary, _GROUP_SIZE)
-    group_bests = log_probabilities.view(sentences, under_way, -1, groups).amax(2)
+    vocabulary = log_probabilities.size(2)
+    groups = min(_GROUPS, vocabulary)
+    rounds, rest = log_probabilities.tensor_split([vocabulary - vocabulary % groups], dim=2)
+    group_bests = rounds.unflatten(2, (-1, groups)).amax(2)
+    group_bests[..., : rest.size(2)].clamp_(min=rest)
     winners = _top(group_bests + beams.totals[..., None], 2 * beam)
-    firsts = winners // groups * vocabulary + winners % groups
-    members = firsts[..., None] + torch.arange(0, vocabulary, groups, device=firsts.device)
-    members = members.flatten(1)
-    totals = beams.totals.gather(1, members // vocabulary)
-    totals += log_probabilities.flatten(1).gather(1, members)
-    return members.gather(1, _top(totals, 2 * beam))
+    parents = winners // groups
+    tokens = winners[..., None] % groups + torch.arange(0, vocabulary, groups, device=rest.device)
+    tokens[..., -1].masked_fill_(tokens[..., -1] >= vocabulary, PAD)  # which is always banned
+    members = tokens.add_(parents[..., None], alpha=vocabulary).flatten(1)
+    scores = log_probabilities.flatten(1).gather(1, members).view(tokens.shape)
+    return members.gather(1, _top(scores + beams.totals.gather(1, parents)[..., None], 2 * beam))
 
 
 def _top(scores: Tensor, count: int) -> Tensor:

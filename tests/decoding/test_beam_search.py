@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mtdist.config.decoding import SearchConfig
-from mtdist.decoding.beam_search import beam_search, score_references
+from mtdist.decoding.beam_search import _Beams, _best, beam_search, score_references
 from mtdist.decoding.ensemble import Ensemble
 from mtdist.text.dictionary import EOS, PAD, UNK
 from tests.support.models import random_model, random_sentences
@@ -107,3 +107,13 @@ def test_an_ensemble_of_unlike_shapes_averages_probabilities(model):
         assert len(wanted) == 6
         assert searched.log_probabilities == pytest.approx(wanted, abs=1e-4)
         assert forced.log_probabilities == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.parametrize("vocabulary", [8, 128, 129, 1000, 1023])
+def test_the_best_candidates_are_found_whatever_the_vocabularys_size(vocabulary):
+    seeded = torch.Generator().manual_seed(1)
+    scores, totals = (torch.randn(50, 3, *rest, generator=seeded) for rest in ([vocabulary], []))
+    scores[::2, :, -1] += 3
+    scores[..., PAD] = -torch.inf
+    found = _best(scores, _Beams(None, None, totals), beam=3)
+    assert found.equal((scores + totals[..., None]).flatten(1).topk(6).indices)
