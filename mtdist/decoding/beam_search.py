@@ -91,6 +91,7 @@ def beam_search(
             _sampled(scores, config, generator) if config.sampling else _best(scores, beams, beam)
         )
         candidates, parents = beams.extend(scores, chosen)
+        del scores  # by far the largest tensor: the next step's can take its place in the caches
         ends = candidates.tokens[..., -1] == EOS
         _collect(candidates, ends, unfinished, config, reached_limit=step == last_step)
 

@@ -56,8 +56,9 @@ def recall_by_gathering(queries: Tensor, past: Past, dropout: Dropout) -> Tensor
 def recall_in_place(queries: Tensor, past: Past, dropout: Dropout) -> Tensor:
     """On the CPU, gathering the keys and values takes longer than all that is done with them."""
     (keys, values), slots = past.table, past.slots.flatten(0, 1)
-    scaled = (queries.to(keys.dtype) * queries.size(2) ** -0.5).flatten(0, 1)
-    weights = dropout(products_with_rows(scaled, keys, slots).softmax(-1))
+    scores = products_with_rows(queries.flatten(0, 1).to(keys.dtype), keys, slots)[:, None]
+    nothing_hidden = scores.new_zeros(1, 1, 1)
+    weights = dropout(scaled_softmax(scores, queries.size(2) ** -0.5, nothing_hidden))[:, 0]
     mixed = F.embedding_bag(slots, values, mode="sum", per_sample_weights=weights)
     return mixed.view(queries.shape).to(queries.dtype)
 

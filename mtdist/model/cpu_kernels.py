@@ -15,6 +15,7 @@ from mtdist.text.dictionary import PAD
 # oneDNN generates code for each new shape, which takes longer than a small product does.
 _MIN_ONEDNN_PRODUCT = 2**24
 _LONG_ROW = 64
+_FLOATS_IN_A_VECTOR = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 
 
 @cache
@@ -93,10 +94,12 @@ def scaled_softmax(scores: Tensor, scale: float, bias: Tensor) -> Tensor:
     """Of `scores * scale + bias` over the last of three dimensions.
 
     torch vectorises along the innermost one, and a short sentence does not fill a vector. With the
-    batch innermost this is six times as fast, both transpositions included.
+    batch innermost this is six times as fast, both transpositions included. Without a backward
+    pass it pays only for the shortest rows.
     """
     batch, rows, columns = scores.shape
-    if not (_is_eager_cpu(scores) and columns < min(batch, _LONG_ROW)):
+    long_row = _LONG_ROW if torch.is_grad_enabled() else _FLOATS_IN_A_VECTOR
+    if not (_is_eager_cpu(scores) and columns < min(batch, long_row)):
         return torch.add(bias, scores, alpha=scale).softmax(-1)
     turned = _Transpose.apply(scores.flatten(1)).view(rows, columns, batch)
     weights = torch.add(bias.permute(1, 2, 0).contiguous(), turned, alpha=scale).softmax(1)
