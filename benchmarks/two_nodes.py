@@ -8,8 +8,11 @@ import math
 import statistics
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from benchmarks import contest
 from tests.support.hosts import ADDRESSES, CABLES, TwoHosts
@@ -17,6 +20,7 @@ from tests.support.processes import Processes, free_port
 
 WARM_UP_UPDATES = 2
 MICRO_BATCHES_IN_A_TURN = {"mtdist": 10, "fairseq": 3}
+LEAST_SHARE_OF_RIVAL = 0.4
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,25 @@ class Cluster:
         self._flags += ["--update-freq", row.update_freq]
         if row.link:
             self._hosts.shape(row.link)
-        if row.has_slow_node:  # a second program takes half of its core
-            processes.start("taskset", "-c", contest.cores(2)[1], "sh", "-c", "while :; do :; done")
+        self._rival = self._start_rival() if row.has_slow_node else None
+
+    def _start_rival(self) -> psutil.Process:
+        """Takes half of node1's core. Linux shares a core out by session, so it gets its own."""
+        place = ("setsid", "taskset", "-c", contest.cores(2)[1])
+        busy = self._processes.start(*place, "sh", "-c", "while kill -0 $PPID; do :; done")
+        return psutil.Process(busy.popen.pid)
+
+    def take_turn(self, trainers: list[contest.Trainer], updates: int) -> float:
+        if self._rival is None:
+            return contest.take_turn(trainers, updates)
+        used, started = sum(self._rival.cpu_times()), time.perf_counter()
+        rate = contest.take_turn(trainers, updates)
+        share = (sum(self._rival.cpu_times()) - used) / (time.perf_counter() - started)
+        if share < LEAST_SHARE_OF_RIVAL:
+            sys.exit(
+                f"The slow node lost only {share:.0%} of its core, so the turn does not count."
+            )
+        return rate
 
     def apart(self, command: list[str]) -> list[contest.Trainer]:
         """Side by side all the same, since the two cores share caches and memory."""
@@ -76,14 +97,14 @@ def shares_kept(cluster: Cluster, row: Row, name: str, arguments) -> list[float]
         command = contest.fairseq_command(arguments.fairseq_env, "train")
         flags = "--distributed-backend gloo --distributed-no-spawn --ddp-backend legacy_ddp".split()
     apart = cluster.apart(command)
-    contest.take_turn(apart, min(WARM_UP_UPDATES, updates))
-    shares, together, before = [], None, contest.take_turn(apart, updates)
+    cluster.take_turn(apart, min(WARM_UP_UPDATES, updates))
+    shares, together, before = [], None, cluster.take_turn(apart, updates)
     for _ in range(arguments.rounds):
         # --balance would take the frozen time for slowness, so it gets a new run in each round.
         if together is None or "--balance" in flags:
             together = cluster.together([*command, *flags])
-            contest.take_turn(together, min(WARM_UP_UPDATES, joint_updates))
-        joint, after = contest.take_turn(together, joint_updates), contest.take_turn(apart, updates)
+            cluster.take_turn(together, min(WARM_UP_UPDATES, joint_updates))
+        joint, after = cluster.take_turn(together, joint_updates), cluster.take_turn(apart, updates)
         shares.append(joint / statistics.fmean([before, after]))
         before = after
     return shares
