@@ -4,6 +4,12 @@
 # PYTHON picks the interpreter, and MTDIST_TORCH_VERSION the torch for a new .venv.
 set -euo pipefail
 
+usage() { sed -n '2,4s/^# //p' "${BASH_SOURCE[0]}"; }
+case ${1:-} in
+    -h | --help) usage && exit ;;
+    -*) usage >&2 && exit 2 ;;
+esac
+
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 find_python() {
