@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -157,14 +158,21 @@ def test_ctrl_z_pauses_the_worker_too_and_for_longer_than_its_deadline(runs):
     assert starts(runs, "checkpoints") == [(1, 0)]
 
 
-def test_a_paused_worker_dies_with_its_supervisor(runs):
-    node, worker = paused_by_ctrl_z(runs)
+@contextmanager
+def dying_with_its_supervisor(worker):
+    """Expects that of the block. Should the test fail, the orphan is not left behind."""
     try:
-        node.popen.kill()
+        yield
         wait_until(lambda: not is_running(worker), lambda: "the worker lives on")
     finally:
-        if is_running(worker):
+        with suppress(psutil.NoSuchProcess):
             worker.kill()
+
+
+def test_a_paused_worker_dies_with_its_supervisor(runs):
+    node, worker = paused_by_ctrl_z(runs)
+    with dying_with_its_supervisor(worker):
+        node.popen.kill()
 
 
 @pytest.mark.parametrize(("number", "is_saved"), [(signal.SIGHUP, True), (signal.SIGTERM, False)])
@@ -231,10 +239,7 @@ def test_a_worker_that_cannot_be_killed_is_waited_for_briefly_and_the_peer_is_to
     node0 = runs.node(0)
     node1.wait_for("holding")
     (stuck,) = node1.children()
-    try:
+    with dying_with_its_supervisor(stuck):
         stuck.send_signal(signal.SIGSTOP)
         node0.children()[0].kill()
         assert all("cannot be killed" in node.stderr for node in finish([node0, node1], 4))
-    finally:
-        stuck.kill()
-    wait_until(lambda: not is_running(stuck), lambda: "the worker lives on")
