@@ -107,24 +107,25 @@ def scaled_softmax(scores: Tensor, scale: float, bias: Tensor) -> Tensor:
     return result.view(scores.shape)
 
 
+def _zeros_at(columns: Tensor, width: int, like: Tensor) -> Tensor:
+    """A sparse matrix with an entry at the `columns` of each line."""
+    starts = torch.arange(0, columns.numel() + 1, columns.size(1), device=like.device)
+    values, shape = like.new_zeros(columns.numel()), (len(columns), width)
+    return torch.sparse_csr_tensor(starts, columns.flatten(), values, shape, check_invariants=False)
+
+
 @cache
-def _use_up_sparse_warning() -> None:
-    """torch says once in a process that these tensors are in beta, which no user can act on."""
+def _use_up_sparse_warnings() -> None:
+    """torch says once in a process that these are in beta and unchecked. No user can act on it."""
+    one = torch.zeros(1, 1, device="cpu")
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        torch.ones(1, 1, device="cpu").to_sparse_csr()
+        _zeros_at(one.long(), 1, one)
 
 
 def products_with_rows(x: Tensor, table: Tensor, rows: Tensor) -> Tensor:
     """`(x @ table.T).gather(1, rows)` without the other products. Each line of `rows` must rise."""
-    _use_up_sparse_warning()
-    starts = torch.arange(0, rows.numel() + 1, rows.size(1))
-    wanted = torch.sparse_csr_tensor(
-        starts,
-        rows.flatten(),
-        x.new_zeros(rows.numel()),
-        (len(x), len(table)),
-        check_invariants=False,
-    )
+    _use_up_sparse_warnings()
+    wanted = _zeros_at(rows, len(table), x)
     products: Tensor = torch.sparse.sampled_addmm(wanted, x, table.T)
     return products.values().view(rows.shape)
 

@@ -47,6 +47,12 @@ def test_each_line_is_answered_at_once_and_in_utf_8_whatever_the_locale(raw_mode
             process.kill()
 
 
+def test_a_fresh_process_prints_none_of_torchs_warnings(raw_model, processes):
+    result = processes.mtdist("interactive", *words(*raw_model), stdin=b"Two men\n").finish()
+    assert "Zwei" in result.stdout
+    assert "Warning" not in result.stderr
+
+
 def test_odd_lines_keep_their_numbers(raw_model, tmp_path, caplog):
     (tmp_path / "in").write_text("A dog.\n\n" + "A man. " * 9 + "\nA\u2028dog.\r\n")
     command = ("interactive", *raw_model, "--beam 1 --max-source-positions 8 -i", tmp_path / "in")
