@@ -31,23 +31,28 @@ class _RowMap:
     has_source: Tensor
     """The same as a mask, for the compiler: it would start again for no hole, and for one."""
 
-    def zeroed(self, rows: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            return torch.where(self.has_source[:, None], rows, 0)
-        return rows.index_fill_(0, self.holes, 0)
-
 
 class _Rearrange(torch.autograd.Function):
     """Moves rows. Its gradient moves them back, where autograd would use a slow scatter-add."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, there: _RowMap, back: _RowMap) -> Tensor:
-        ctx.back = back
-        return x.index_select(0, there.sources)
+    def forward(ctx: Any, x: Tensor, there: Tensor, back: Tensor, holes_or_mask: Tensor) -> Tensor:
+        ctx.back, ctx.holes_or_mask = back, holes_or_mask
+        return x.index_select(0, there)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.back.zeroed(grad.index_select(0, ctx.back.sources)), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        rows = grad.index_select(0, ctx.back)
+        if ctx.holes_or_mask.dtype == torch.bool:
+            return torch.where(ctx.holes_or_mask[:, None], rows, 0), None, None, None
+        return rows.index_fill_(0, ctx.holes_or_mask, 0), None, None, None
+
+
+def _rearranged(x: Tensor, there: _RowMap, back: _RowMap) -> Tensor:
+    # Not the maps themselves: torch 2.11 would compile for the size of each of their fields.
+    holes_or_mask = back.has_source if torch.compiler.is_compiling() else back.holes
+    moved: Tensor = _Rearrange.apply(x, there.sources, back.sources, holes_or_mask)
+    return moved
 
 
 @dataclass(frozen=True)
@@ -69,12 +74,11 @@ class Packed:
 
     def to_grid(self, rows: Tensor) -> Tensor:
         """[rows, features] to [sentences, width, features], padded with each one's last row."""
-        grid: Tensor = _Rearrange.apply(rows, self._to_grid, self._to_rows)
+        grid = _rearranged(rows, self._to_grid, self._to_rows)
         return grid.view(*self.is_token.shape, -1)
 
     def to_rows(self, grid: Tensor) -> Tensor:
-        rows: Tensor = _Rearrange.apply(grid.flatten(0, 1), self._to_rows, self._to_grid)
-        return rows
+        return _rearranged(grid.flatten(0, 1), self._to_rows, self._to_grid)
 
 
 @dataclass(frozen=True)
