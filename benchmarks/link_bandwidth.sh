@@ -2,6 +2,10 @@
 # Shapes the link between two hosts, and checks that mtdist-bench reads its rate within 15%.
 # Usage: benchmarks/link_bandwidth.sh
 set -euo pipefail
+# shellcheck source=scripts/usage.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../scripts/usage.sh"
+
+(($# == 0)) || refuse_arguments
 # shellcheck source=benchmarks/two_hosts.sh
 source "$(dirname "${BASH_SOURCE[0]}")/two_hosts.sh"
 

@@ -4,11 +4,10 @@
 # Usage: benchmarks/multi30k_two_hosts.sh TOK_DIR WORK_DIR [mtdist train flags]
 #   TOK_DIR is Multi30k's data/task1/tok. No root is needed.
 set -euo pipefail
+# shellcheck source=scripts/usage.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../scripts/usage.sh"
 
-if (($# < 2)); then
-    sed -n '2,5s/^# //p' "$0" >&2
-    exit 2
-fi
+[[ $# -ge 2 && $1 != -* && $2 != -* ]] || refuse_arguments
 # shellcheck source=benchmarks/two_hosts.sh
 source "$(dirname "${BASH_SOURCE[0]}")/two_hosts.sh"
 

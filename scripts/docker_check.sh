@@ -4,11 +4,10 @@
 # Usage: scripts/docker_check.sh WORK_DIR   (it keeps the images, so a second run is quick)
 # The build follows TORCH_INDEX (empty: pip's own index), PIP_CERT and a folder in PIP_FIND_LINKS.
 set -euo pipefail
+# shellcheck source=scripts/usage.sh
+source "$(dirname "${BASH_SOURCE[0]}")/usage.sh"
 
-if (($# != 1 || EUID != 0)); then
-    sed -n '2,5s/^# //p' "$0" >&2
-    exit 2
-fi
+[[ $# == 1 && $1 != -* && $EUID == 0 ]] || refuse_arguments
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 mkdir -p "$1"
 work=$(realpath "$1")

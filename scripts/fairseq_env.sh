@@ -2,7 +2,10 @@
 # Installs real fairseq 0.12.2 in an environment of its own: a test oracle and the benchmarks' baseline.
 # Usage: scripts/fairseq_env.sh [DIR]   (default: .venv-fairseq; needs Python 3.11 and g++)
 set -euo pipefail
+# shellcheck source=scripts/usage.sh
+source "$(dirname "${BASH_SOURCE[0]}")/usage.sh"
 
+[[ ${1:-} != -* ]] || refuse_arguments
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 env_dir=${1:-$root/.venv-fairseq}
 python=$env_dir/bin/python

@@ -3,6 +3,8 @@
 # report. It installs nothing: it uses .venv if there is one, or else PYTHON (default: python3).
 # Usage: scripts/gpu_check.sh [--report FILE] [--rehearse]
 set -euo pipefail
+# shellcheck source=scripts/usage.sh
+source "$(dirname "${BASH_SOURCE[0]}")/usage.sh"
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 python=${PYTHON:-python3}

@@ -3,13 +3,10 @@
 # Usage: scripts/install.sh [EXTRAS]   (a comma list such as plot,ctranslate2; dev adds the test tools)
 # PYTHON picks the interpreter, and MTDIST_TORCH_VERSION the torch for a new .venv.
 set -euo pipefail
+# shellcheck source=scripts/usage.sh
+source "$(dirname "${BASH_SOURCE[0]}")/usage.sh"
 
-usage() { sed -n '2,4s/^# //p' "${BASH_SOURCE[0]}"; }
-case ${1:-} in
-    -h | --help) usage && exit ;;
-    -*) usage >&2 && exit 2 ;;
-esac
-
+[[ ${1:-} != -* ]] || refuse_arguments
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 find_python() {

@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
-# Installs what it needs into .venv, then runs every check. Arguments go to pytest;
-# --all adds the slow tests.
-# With --fairseq first, it installs real fairseq too, and runs only the tests that drive it.
+# Installs what it needs into .venv, then runs every check. --all adds the slow tests.
+# With --fairseq, it installs real fairseq too, and runs only the tests that drive it.
+# Usage: scripts/test.sh [--fairseq] [--all] [pytest arguments]
 set -euo pipefail
+# shellcheck source=scripts/usage.sh
+source "$(dirname "${BASH_SOURCE[0]}")/usage.sh"
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/install.sh dev
