@@ -1,24 +1,25 @@
-# A small transformer for Multi30k English-German (2.4M parameters), on two ranks.
+# A small transformer for Multi30k English-German (3.6M parameters), on two ranks.
 #
 # Data:    mtdist preprocess --spm-vocab-size 4000 --spm-model-type bpe --joined-dictionary ...
 # Decode:  checkpoint_last, with --beam 5 --lenpen 1.6
 # Score:   reproduced here; docs/performance.md has it.
 arch: transformer
 encoder-layers: 4
-decoder-layers: 4
-encoder-embed-dim: 128
+decoder-layers: 3
+encoder-embed-dim: 192
 encoder-ffn-embed-dim: 512
 encoder-attention-heads: 4
 decoder-attention-heads: 4
 encoder-normalize-before: true
 decoder-normalize-before: true
 share-all-embeddings: true
+activation-fn: gelu
 
-dropout: 0.12
+dropout: 0.15
 attention-dropout: 0.05
 word-dropout: 0.05
 rdrop-alpha: 2
-label-smoothing: 0.1
+label-smoothing: 0.2
 
 optimizer: muon
 adam-betas: [0.9, 0.98]
