@@ -42,7 +42,7 @@ def test_the_shipped_file_gives_everything(start, checkout):
     config = config_of(start("node1"))
     assert (address(config), config.cluster.distributed_rank) == (("127.0.0.1", 29500), 1)
     assert config.data_bin.data == checkout / "data-bin" / "multi30k"
-    assert config.model.encoder_embed_dim == 128
+    assert config.model.encoder_embed_dim == 192
 
 
 def test_the_environment_beats_the_file_and_flags_beat_both(start):
