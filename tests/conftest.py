@@ -9,6 +9,7 @@ pytest --all           also the tests and cases that are marked `slow`
 import gc
 import os
 import signal
+import tempfile
 from contextlib import closing
 from pathlib import Path
 
@@ -35,6 +36,13 @@ torch.set_num_threads(1)
 for number in (signal.SIGHUP, signal.SIGINT):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
+
+
+def pytest_configure(config):
+    """Keep every test, and each process that it starts, out of the user's own cache."""
+    folder = tempfile.TemporaryDirectory(prefix="mtdist-cache-", ignore_cleanup_errors=True)
+    config.add_cleanup(folder.cleanup)
+    os.environ["XDG_CACHE_HOME"] = ENVIRONMENT["XDG_CACHE_HOME"] = folder.name
 
 
 def pytest_addoption(parser):

@@ -193,8 +193,6 @@ def _require_known_layout(manifest: Values, tensor_names: list[str], path: Path)
     _require_known("the model option", model["config"], collect_options(ModelConfig), path)
     _require_known("the tokenizer field", tokenizer, ["kind", "language_pairs"], path)
     _require_known("the run field", run or {}, ["id", "train_state", "score"], path)
-    if len(tokenizer["language_pairs"]) > 1:
-        raise UnknownFeatureError(path, "a model of several language pairs")
     prefixes = ("model.", "tokenizer.", *(f"optimizer.{kind}." for kind in _OPTIMIZER_STATES))
     if unknown := [name for name in tensor_names if not name.startswith(prefixes)]:
         raise UnknownFeatureError(path, f"the tensor '{unknown[0]}'")

@@ -14,10 +14,11 @@ the section can give the field a narrower type or another default. For example:
         dictionaries: DataConfig           # declares `data`
 """
 
+import contextlib
 import dataclasses
 import difflib
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar, dataclass_transform, get_args
+from typing import Annotated, Any, NamedTuple, TypeVar, dataclass_transform, get_args
 
 import pydantic
 from pydantic.fields import FieldInfo
@@ -44,6 +45,8 @@ class Flag:
     """Whether the value may also be given as the command's positional argument."""
     several: bool = False
     """Whether the flag takes any number of values, with spaces between them."""
+    repeatable: bool = False
+    """Whether the flag may be given several times, with one value each."""
     per_node: bool = False
     """Whether the value may differ between the nodes of a run."""
     hidden: bool = False
@@ -216,6 +219,19 @@ def build(config_type: type[T], values: Mapping[str, Any]) -> T:
     return config
 
 
+def parse_each(config_type: type, values: Mapping[str, Any]) -> Values:
+    """Return the values that are valid on their own, in the types that `flatten` gives them."""
+    parsed = {}
+    for name, option in collect_options(config_type).items():
+        if values.get(name) is not None:
+            kind: Any = Annotated[option.field.annotation, *option.field.metadata, None]
+            with contextlib.suppress(pydantic.ValidationError):  # `build` explains the error
+                value = pydantic.TypeAdapter(kind).validate_python(values[name])
+                _require_int64(name, value)
+                parsed[name] = _ANY_VALUE.dump_python(value, mode="json")
+    return {name: value for name, value in parsed.items() if value is not None}
+
+
 def flatten(config: object) -> Values:
     """Return the flat values from which `build` makes `config`, in types that JSON can hold."""
     values = {}
@@ -284,4 +300,8 @@ def _explain_error(error: Mapping[str, Any], values: Mapping[str, Any]) -> str:
     if name not in values or values[name] is None:
         return f"{to_flag(name)} is required."
     reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    match error["loc"]:
+        case (_, int(index), str(key), *_):
+            reason = "is no known key" if error["type"].startswith("unexpected") else reason
+            return f"{to_flag(name)}, entry {index + 1}, '{key}': {reason}."
     return f"{to_flag(name)} {values[name]!r}: {reason}."

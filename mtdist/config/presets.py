@@ -7,26 +7,24 @@ from mtdist.config.sections.model import ModelConfig
 from mtdist.errors import ConfigError
 
 
-def _set_both_sides(**values: object) -> Values:
+def set_both_sides(**values: object) -> Values:
     """Return each value twice, as an `encoder_` option and as a `decoder_` option."""
     return {f"{side}_{name}": v for side in ("encoder", "decoder") for name, v in values.items()}
 
 
-_BIG = _set_both_sides(embed_dim=1024, ffn_embed_dim=4096, attention_heads=16) | {"dropout": 0.3}
+_BIG = set_both_sides(embed_dim=1024, ffn_embed_dim=4096, attention_heads=16) | {"dropout": 0.3}
 
 PRESETS: dict[str, Values] = {
     "transformer": {},
     "transformer_wmt_en_de": {},
-    "transformer_tiny": _set_both_sides(layers=2, attention_heads=2)
+    "transformer_tiny": set_both_sides(layers=2, attention_heads=2)
     | {"encoder_embed_dim": 64, "encoder_ffn_embed_dim": 64},
-    "transformer_iwslt_de_en": _set_both_sides(
-        embed_dim=512, ffn_embed_dim=1024, attention_heads=4
-    ),
+    "transformer_iwslt_de_en": set_both_sides(embed_dim=512, ffn_embed_dim=1024, attention_heads=4),
     "transformer_vaswani_wmt_en_de_big": _BIG,
     "transformer_vaswani_wmt_en_fr_big": _BIG | {"dropout": 0.1},
     "transformer_wmt_en_de_big": _BIG | {"attention_dropout": 0.1},
     "transformer_wmt_en_de_big_t2t": _BIG
-    | _set_both_sides(normalize_before=True)
+    | set_both_sides(normalize_before=True)
     | {"attention_dropout": 0.1, "activation_dropout": 0.1},
 }
 
@@ -80,4 +78,4 @@ def fill_placeholder_shape(values: Values) -> Values:
     heads = [str(given.get(f"{side}_attention_heads", 1)) for side in ("encoder", "decoder")]
     divisible_width = 4 * math.prod(int(count) for count in heads if count.isdecimal())
     width = given.get("encoder_embed_dim") or given.get("decoder_embed_dim") or divisible_width
-    return _set_both_sides(embed_dim=width, attention_heads=1) | given
+    return set_both_sides(embed_dim=width, attention_heads=1) | given

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mtdist.data.corpus import Indices, ParallelCorpus
+from mtdist.data.mixture import draw_epoch
 
 Lengths = NDArray[np.integer]
 
@@ -62,12 +63,14 @@ class EpochPlan:
         return np.flatnonzero(has_text & fits)
 
     def make_micro_batches(self, corpus: ParallelCorpus, epoch: int) -> list[Indices]:
-        """Return micro-batches that hold each usable pair once.
+        """Return micro-batches that hold each usable pair once, or as often as a mixture says.
 
-        Every epoch has batches of the same shapes, but with other pairs and in another order.
+        Every epoch has batches of about the same shapes, with other pairs and in another order.
         """
         generator = np.random.default_rng([self.seed, epoch])
         pairs = self.find_usable_pairs(corpus)
+        if corpus.is_mixture:
+            pairs = draw_epoch(corpus.parts, pairs, self.seed, epoch)
         generator.shuffle(pairs)
         batches = batch_pairs(corpus, pairs, self.limits, evenly=True)
         return [batches[index] for index in generator.permutation(len(batches))]

@@ -17,6 +17,18 @@ from mtdist.text.tokenizer import LanguagePair, Tokenizer
 Indices = NDArray[np.int64]
 
 
+class Digest(NamedTuple):
+    """A digest holds two hashes of the same data.
+
+    A node that knows either hash is admitted, and can then be told how its data differs.
+    """
+
+    of_text: bytes
+    """A hash of the text, which depends neither on the ids nor on where words were split."""
+    of_ids: bytes
+    """A hash of the stored ids, which stays the same even if the dictionary is wrong."""
+
+
 class Sentences(Sequence[Indices]):
     """This sequence holds one side of a corpus as ids. Each sentence ends with the EOS id.
 
@@ -73,6 +85,42 @@ class ConcatenatedSentences(Sentences):
             part.require_unchanged()
 
 
+class PrefixedSentences(Sentences):
+    """This sequence puts the same ids, such as a language tag, before each stored sentence."""
+
+    def __init__(self, prefix: Sequence[int], stored: Sentences) -> None:
+        self._prefix, self._stored = np.array(prefix, np.int64), stored
+        self.lengths = stored.lengths + np.int32(len(prefix))
+        self.checksum = zlib.crc32(self._prefix.astype("<i8").tobytes(), stored.checksum)
+
+    def __getitem__(self, index: int) -> Indices:  # type: ignore[override]
+        return np.concatenate([self._prefix, self._stored[index]])
+
+    def require_unchanged(self) -> None:
+        self._stored.require_unchanged()
+
+
+class SentencesInMemory(Sentences):
+    """This sequence holds a few sentences, such as those of a validation set."""
+
+    def __init__(self, sentences: Sequence[Sequence[int]]) -> None:
+        self._sentences = [np.array(ids, "<i8") for ids in sentences]
+        self.lengths = np.array([len(ids) for ids in sentences], np.int32)
+        self.checksum = zlib.crc32(b"".join(ids.tobytes() for ids in self._sentences))
+
+    def __getitem__(self, index: int) -> Indices:  # type: ignore[override]
+        return self._sentences[index]
+
+
+class RawText(NamedTuple):
+    """This tuple holds a validation or test corpus as the user wrote it, with a line per pair."""
+
+    sources: Sequence[str]
+    references: Sequence[str]
+    is_seen: NDArray[np.bool_]
+    """Whether each source also stands in the training text, [pairs]."""
+
+
 class CorpusPart(NamedTuple):
     """This tuple describes one of the sets of pairs that a corpus joins, such as `train1`."""
 
@@ -82,6 +130,8 @@ class CorpusPart(NamedTuple):
     """The number of pairs, before any upsampling."""
     location: str
     """Where the part is stored, for the log."""
+    repeats: float = 1.0
+    """The number of times that an epoch reads each pair, on average."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +144,9 @@ class ParallelCorpus:
     parts: tuple[CorpusPart, ...] = ()
     location: str = ""
     """Where the corpus is stored, for messages."""
+    text: RawText | None = None
+    """The text of a validation or test corpus, if the run was given text. Such a corpus has one
+    part for each language pair."""
 
     def __len__(self) -> int:
         return len(self.source)
@@ -106,7 +159,21 @@ class ParallelCorpus:
     @property
     def fingerprint(self) -> str:
         """A summary that changes when the ids do. Checkpoints store it, so its form is fixed."""
-        return f"{len(self)} pairs, checksum {self.source.checksum:08x}{self.target.checksum:08x}"
+        words = [
+            f"{len(self)} pairs, checksum {self.source.checksum:08x}{self.target.checksum:08x}"
+        ]
+        if self.is_mixture:
+            words.append(
+                f"mixture {zlib.crc32(repr([p.repeats for p in self.parts]).encode()):08x}"
+            )
+        if self.text and self.text.is_seen.any():
+            words.append(f"seen {zlib.crc32(self.text.is_seen.tobytes()):08x}")
+        return ", ".join(words)
+
+    @property
+    def is_mixture(self) -> bool:
+        """Whether an epoch reads some parts more or less often than once."""
+        return any(part.repeats != 1 for part in self.parts)
 
 
 class Dataset(ABC):
@@ -124,9 +191,17 @@ class Dataset(ABC):
         """Return the training pairs of one shard. Shards count from 0."""
 
     @abstractmethod
-    def open_validation_corpus(self, name: str) -> ParallelCorpus:
-        """Return the pairs that one name in --valid-subset stands for."""
+    def open_validation_corpora(self) -> list[ParallelCorpus]:
+        """Return the corpora to validate on. The first decides which checkpoint is best."""
+
+    def open_test_corpora(self) -> list[ParallelCorpus]:
+        """Return the corpora on which the best checkpoint is scored when the run ends."""
+        return []
 
     @abstractmethod
-    def list_opened_files(self, shard: int) -> list[Path]:
-        """Return the files that were read for one shard, which `mtdist join` sends to a node."""
+    def list_opened_files(self) -> list[list[Path]]:
+        """Return the files that were read in each folder, which `mtdist join` sends to a node."""
+
+    @abstractmethod
+    def compute_digests(self, corpus: ParallelCorpus) -> list[Digest]:
+        """Return the secret hashes of a training corpus, by which nodes admit each other."""

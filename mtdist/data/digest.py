@@ -6,27 +6,14 @@ A digest serves as a password between nodes, so it must never be logged or sent.
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from mtdist.data.corpus import ParallelCorpus, Sentences
+from mtdist.data.corpus import Digest, ParallelCorpus, Sentences
 from mtdist.text.subwords.marks import CONTINUATION, WORD_START
 from mtdist.text.tokenizer import SIDES, Tokenizer
 
 _SUBWORD_MARKS = re.compile(f"{WORD_START}|{CONTINUATION}$")
-
-
-class Digest(NamedTuple):
-    """A digest holds two hashes of the same data.
-
-    A node that knows either hash is admitted, and can then be told how its data differs.
-    """
-
-    of_text: bytes
-    """A hash of the text, which depends neither on the ids nor on where words were split."""
-    of_ids: bytes
-    """A hash of the stored ids, which stays the same even if the dictionary is wrong."""
 
 
 def compute_digests(corpus: ParallelCorpus, tokenizer: Tokenizer) -> Iterator[Digest]:

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from typing import Any, Generic, TypeVar
@@ -18,9 +18,14 @@ Result = TypeVar("Result")
 _ITEM_TIMEOUT_SECONDS = 600
 
 
+def count_cores() -> int:
+    """Count the cores that this process may use."""
+    return len(os.sched_getaffinity(0))
+
+
 def map_in_order(
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
-) -> Iterator[tuple[int, Result]]:
+) -> Generator[tuple[int, Result], None, None]:
     """Yield (worker number, result) for each item, in the order of the items.
 
     Each worker holds one item at a time, and has its own copy of `function`, which may keep state.

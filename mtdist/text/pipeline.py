@@ -133,6 +133,8 @@ class NativeTokenizer(Tokenizer):
 
     source: TextPipeline
     target: TextPipeline
+    pairs: tuple[LanguagePair, ...] = ()
+    """The directions of a model that has several. Otherwise the pipelines' languages hold."""
 
     @property
     def sides(self) -> tuple[TextPipeline, TextPipeline]:
@@ -140,7 +142,7 @@ class NativeTokenizer(Tokenizer):
 
     @property
     def language_pairs(self) -> tuple[LanguagePair, ...]:
-        return (LanguagePair(self.source.language, self.target.language),)
+        return self.pairs or (LanguagePair(self.source.language, self.target.language),)
 
     @property
     def special_ids(self) -> SpecialIds:
@@ -156,6 +158,10 @@ class NativeTokenizer(Tokenizer):
     def encode(self, sentences: Sequence[str]) -> list[list[int]]:
         return self.source.encode(sentences)
 
+    def get_source_prefix(self, languages: LanguagePair) -> list[int]:
+        tags = list_language_tags(self.language_pairs)
+        return self.source.dictionary.encode([tags[languages.target]])[:-1] if tags else []
+
     def encode_targets(self, sentences: Sequence[str]) -> list[list[int]]:
         return self.target.encode(sentences)
 
@@ -167,7 +173,7 @@ class NativeTokenizer(Tokenizer):
 
     def map_sides(self, change: Callable[[TextPipeline], TextPipeline]) -> "NativeTokenizer":
         """Return a copy in which `change` has been applied to both pipelines."""
-        return NativeTokenizer(change(self.source), change(self.target))
+        return replace(self, source=change(self.source), target=change(self.target))
 
     def with_options(self, config: TokenizerConfig) -> "NativeTokenizer":
         mark = config.bpe if config.bpe in (None, SENTENCEPIECE) else f"{config.bpe_separator} "
@@ -193,14 +199,16 @@ class NativeTokenizer(Tokenizer):
             else ours
             for ours, theirs in self._pair_with(data)
         )
-        return NativeTokenizer(*sides)
+        source, target = sides
+        return replace(self, source=source, target=target)
 
     def with_subword_models_of(self, data: Tokenizer) -> "NativeTokenizer":
         sides = (
             replace(ours, subwords=ours.subwords or theirs.subwords)
             for ours, theirs in self._pair_with(data)
         )
-        return NativeTokenizer(*sides)
+        source, target = sides
+        return replace(self, source=source, target=target)
 
     def require_same_ids(self, data: Tokenizer, checkpoint: object) -> None:
         if self.languages != data.languages:
@@ -251,6 +259,12 @@ class NativeTokenizer(Tokenizer):
         return zip(self.sides, as_native(other).sides, strict=True)
 
 
+def list_language_tags(language_pairs: Sequence[LanguagePair]) -> dict[str, str]:
+    """Return the tag that asks for each target language. With one target there are no tags."""
+    targets = dict.fromkeys(pair.target for pair in language_pairs)
+    return {target: f"<2{target}>" for target in targets} if len(targets) > 1 else {}
+
+
 def as_native(tokenizer: Tokenizer) -> NativeTokenizer:
     """Return `tokenizer` for code that needs its dictionaries, and refuse any other kind."""
     if not isinstance(tokenizer, NativeTokenizer):
@@ -262,11 +276,11 @@ def parse_native_tokenizer(
     language_pairs: Sequence[LanguagePair], files: Mapping[str, bytes], origin: object
 ) -> NativeTokenizer:
     """Rebuild a tokenizer from the result of `NativeTokenizer.to_files`."""
-    (languages,) = language_pairs
+    languages = language_pairs[0]
     sides = []
     for name, language in zip(SIDES, languages, strict=True):
         dictionary = Dictionary.parse(files[f"{name}.dictionary"].decode().split("\n"), str(origin))
         serialized = files.get(f"{name}.sentencepiece")
         subwords = None if serialized is None else SentencePieceModel(serialized)
         sides.append(TextPipeline(language, dictionary, subwords))
-    return NativeTokenizer(*sides)
+    return NativeTokenizer(sides[0], sides[1], tuple(language_pairs) if language_pairs[1:] else ())

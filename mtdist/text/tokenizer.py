@@ -46,6 +46,15 @@ class Tokenizer(ABC):
         """The directions in which the model translates."""
 
     @property
+    def reads_paragraphs(self) -> bool:
+        """Whether the model was trained on lines of several sentences, and so gets whole lines."""
+        return False
+
+    def with_paragraphs(self, reads_paragraphs: bool) -> "Tokenizer":
+        """Return a copy with this value of `reads_paragraphs`."""
+        return self
+
+    @property
     @abstractmethod
     def special_ids(self) -> SpecialIds:
         """The ids that begin, pad and end a sentence, and the id of an unknown token."""
@@ -62,6 +71,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, sentences: Sequence[str]) -> list[list[int]]:
         """Return the ids of source sentences. Each list ends with the end-of-sentence id."""
+
+    def get_source_prefix(self, languages: LanguagePair) -> list[int]:
+        """Return the ids that go before a source from `encode`, to ask for this direction."""
+        return []
 
     @abstractmethod
     def encode_targets(self, sentences: Sequence[str]) -> list[list[int]]:

@@ -12,9 +12,10 @@ from mtdist.config.options import Values
 from mtdist.config.sections.data import TRAINING_TOKENS
 from mtdist.config.sections.model import ModelConfig
 from mtdist.data.batching import BatchLimits, EpochPlan, find_fitting_pairs
-from mtdist.data.corpus import Dataset, ParallelCorpus
+from mtdist.data.corpus import Dataset, Digest, ParallelCorpus
 from mtdist.data.databin.dataset import DataBinDataset
-from mtdist.data.digest import Digest, combine_digests, compute_digests
+from mtdist.data.digest import combine_digests
+from mtdist.data.prepared.dataset import PreparedDataset
 from mtdist.errors import ConfigError, DataError
 from mtdist.text.tokenizer import Tokenizer
 
@@ -34,14 +35,16 @@ class DataSummary(NamedTuple):
     facts: dict[str, str]
     """The sizes and checksums that nodes compare to know that they hold the same data."""
     files: list[list[Path]]
-    """The files that the run reads, for each shard."""
+    """The files that the run reads, for each folder."""
     digest: Digest | None
     """The secret hash of the training data, if it was asked for."""
 
 
 def open_dataset(config: TrainConfig) -> Dataset:
     """Open the corpora that the options name. No other training code knows their format."""
-    return DataBinDataset(config.data_bin, config.batches)
+    if folders := config.preparation.prepared_folders:
+        return PreparedDataset(folders, config.text)
+    return DataBinDataset(config.data_bin, config.batches, config.validation.valid_subset)
 
 
 class TrainingData:
@@ -71,10 +74,10 @@ class TrainingData:
             batches.required_batch_size_multiple,
             TRAINING_TOKENS,
         )
-        validation = config.validation
-        names = () if validation.disable_validation else validation.valid_subset
-        self.valid = [self._dataset.open_validation_corpus(name) for name in names]
-        self._record_facts({f"{c.name} split": c.fingerprint for c in self.valid})
+        validates = not config.validation.disable_validation
+        self.valid = self._dataset.open_validation_corpora() if validates else []
+        self.test = self._dataset.open_test_corpora()
+        self._record_facts({f"{c.name} split": c.fingerprint for c in (*self.valid, *self.test)})
 
     def open_corpus(self, epoch: int) -> ParallelCorpus:
         """Return the training pairs of an epoch. Epochs use the shards in turn."""
@@ -106,8 +109,8 @@ class TrainingData:
             corpus = self.open_corpus(epoch)
             _require_usable_pairs(len(self.plan(epoch).find_usable_pairs(corpus)), corpus)
             if with_digest:
-                digests += compute_digests(corpus, self.tokenizer)
-        files = [self._dataset.list_opened_files(shard) for shard in range(self.num_shards)]
+                digests += self._dataset.compute_digests(corpus)
+        files = self._dataset.list_opened_files()
         source, target = self.tokenizer.language_pairs[0]
         digest = combine_digests(digests) if digests else None
         return DataSummary(

@@ -116,7 +116,7 @@ class Trainer:
 
     def _begin_corpus(self, corpus: ParallelCorpus, micro_batches: list[Indices]) -> None:
         """Log a corpus. For the attempt's first one, also check that its batches fit in memory."""
-        self.data.log_corpus(corpus, usable=sum(map(len, micro_batches)))
+        self.data.log_corpus(corpus, usable=len(self._train_state.plan.find_usable_pairs(corpus)))
         if self._current_corpus is None:
             dry_run(self.step, self.validator, self.data, self.connection, micro_batches)
         self._current_corpus = corpus

@@ -1,10 +1,15 @@
 """This module declares the options of `mtdist train`."""
 
-from mtdist.config.options import collect_options, section, vary
+import glob
+import os
+import re
+
+from mtdist.config.options import Values, build, collect_options, flatten, section, to_flag, vary
 from mtdist.config.presets import describe_presets
 from mtdist.config.sections.checkpoints import CheckpointConfig, RestoreConfig
 from mtdist.config.sections.cluster import ClusterConfig
-from mtdist.config.sections.data import BatchConfig, DataBinConfig
+from mtdist.config.sections.corpora import CorporaConfig, CorpusEntry, PreparationConfig
+from mtdist.config.sections.data import BatchConfig, DataBinConfig, DataConfig
 from mtdist.config.sections.device import DeviceConfig
 from mtdist.config.sections.logging import LogConfig
 from mtdist.config.sections.model import ModelConfig
@@ -14,13 +19,24 @@ from mtdist.config.sections.validation import ValidationConfig
 from mtdist.config.value_types import pick_for_epoch
 from mtdist.errors import ConfigError
 
+_DATA_BIN_DEFAULTS = {"train_subset": "train", "valid_subset": ["valid"], "upsample_primary": 1}
+_TEXT_SUFFIX = re.compile(r"\.(tsv|csv|xlsx?|jsonl?|parquet|tmx|txt)(\.\w+)?$", re.IGNORECASE)
+
 
 @vary("arch", note=describe_presets())
+@vary(
+    "data",
+    positional=True,
+    note="In its place, train takes one or more corpora of text. Each is a file, or the PREFIX of "
+    "files named PREFIX.LANG.",
+)
 @section
 class TrainConfig:
-    """Train a transformer on a data-bin, on one machine or several."""
+    """Train a transformer on text or on a data-bin, on one machine or several."""
 
-    data_bin: DataBinConfig
+    inputs: DataConfig
+    text: CorporaConfig
+    preparation: PreparationConfig
     batches: BatchConfig
     model: ModelConfig
     optimization: OptimizationConfig
@@ -34,6 +50,7 @@ class TrainConfig:
     cluster: ClusterConfig
 
     def __post_init__(self) -> None:
+        self._check_inputs()
         optimization = self.optimization
         need_scores = {
             "--patience": optimization.patience > 0,
@@ -58,7 +75,62 @@ class TrainConfig:
         if unknown := set(self.restore.inherit_options or ()) - set(collect_options(ModelConfig)):
             raise ConfigError(f"--inherit-options: {min(unknown)} is not a model option.")
 
+    @property
+    def is_from_text(self) -> bool:
+        """Whether the run trains on corpora of text, and not on a data-bin."""
+        return bool(self.preparation.given_options or self.preparation.prepared_folders)
+
+    @property
+    def data_bin(self) -> DataBinConfig:
+        return build(DataBinConfig, flatten(self.inputs))
+
+    @property
+    def corpora(self) -> tuple[CorpusEntry, ...]:
+        """The training corpora of a run from text."""
+        data = self.inputs.data
+        return (CorpusEntry(path=data),) if data else self.text.corpora or ()
+
     def count_micro_batches_per_update(self, epoch: int) -> int:
         """Count the micro-batches in an update over all ranks, including any that were lost."""
-        frequency = pick_for_epoch(self.batches.update_freq, epoch)
-        return (self.cluster.distributed_world_size or 1) * frequency
+        by_frequency = pick_for_epoch(self.batches.update_freq, epoch)
+        by_frequency *= self.cluster.distributed_world_size or 1
+        return self.batches.micro_batches_per_update or by_frequency
+
+    def _check_inputs(self) -> None:
+        """Refuse the options for a data-bin with text, and those for text with a data-bin."""
+        data, given = self.inputs.data, self.preparation.given_options or ()
+        if data and self.text.corpora:
+            raise ConfigError("Give --data or corpora, not both.")
+        if not (data or self.text.corpora or self.is_from_text):
+            raise ConfigError("--data is required. Name a corpus or a data-bin.")
+        if self.is_from_text:
+            values, defaults = flatten(self), _DATA_BIN_DEFAULTS
+            if wrong := [n for n in defaults if n in given and values[n] != defaults[n]]:
+                raise ConfigError(
+                    f"{to_flag(wrong[0])} is for the splits of a data-bin. With text, use "
+                    "--valid-file, and the weights under corpora."
+                )
+        else:
+            values, defaults = flatten(self.text), flatten(build(CorporaConfig, {}))
+            if wrong := [n for n in values if values[n] != defaults[n] and n != "cache_dir"]:
+                kind = "is a data-bin" if data and data.exists() else "does not exist"
+                raise ConfigError(
+                    f"{to_flag(wrong[0])} is for training from text, but {data} {kind}."
+                )
+
+
+def names_text(values: Values) -> bool:
+    """Return whether unvalidated options name corpora of text, and not a data-bin."""
+    if not isinstance(data := values.get("data"), str | os.PathLike):
+        return bool(values.get("corpora"))
+    path = os.path.expanduser(data)  # noqa: PTH111
+    if glob.glob(f"{glob.escape(path)}/dict.*txt"):  # noqa: PTH207
+        return False
+    if os.path.isfile(path) or _TEXT_SUFFIX.search(path):  # noqa: PTH113
+        return True
+    # A prefix is told from a mistyped data-bin by its files, which are named after languages.
+    codes = [values.get("source_lang"), values.get("target_lang")]
+    codes += re.findall(r"\w+", str(values.get("lang_pairs") or ""))
+    endings = [glob.escape(str(code)) for code in codes if code] or ["[a-z][a-z]"]
+    patterns = (f"{glob.escape(path)}.{end}{more}" for end in endings for more in ("", ".*"))
+    return any(map(glob.glob, patterns))

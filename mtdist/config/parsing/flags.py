@@ -59,6 +59,9 @@ def _assign_positional(options: Collection[Option], flags: Values) -> None:
     name = next((option.name for option in options if option.flag.positional), None)
     if name and "positional" in flags:
         flags[name] = flags.pop("positional")
+        if any(option.name == "corpora" for option in options):
+            paths = flags[name]  # they replace both options, wherever else those are set
+            flags[name], flags["corpora"] = (paths[0], None) if len(paths) == 1 else (None, paths)
     for option in options:
         # In `--remove-bpe data-bin`, argparse takes the positional argument for the flag's value.
         value = flags.get(option.name)
@@ -108,7 +111,8 @@ def _build_parser(config_type: type, command: str, fairseq_only: Iterable[FlagRu
     )
     for option in collect_options(config_type).values():
         if option.flag.positional:
-            count = "*" if option.flag.several else "?"
+            is_list = option.flag.several or "corpora" in collect_options(config_type)
+            count = "*" if is_list else "?"
             parser.add_argument("positional", nargs=count, help=argparse.SUPPRESS)
         if option.flag.hidden:
             _add_option(parser, option, argparse.SUPPRESS)
@@ -132,6 +136,8 @@ def _add_option(group: argparse._ActionsContainer, option: Option, description: 
         settings |= {"nargs": "?", "const": option.flag.bare}
     elif option.flag.several:
         settings |= {"nargs": "+", "action": "extend"}
+    elif option.flag.repeatable:
+        settings |= {"action": "append"}
     group.add_argument(*option.spellings, dest=option.name, help=description, **settings)
     for value in option.flag.shorthands:
         same = help_text.describe_shorthand(option, value)

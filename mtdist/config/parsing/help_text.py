@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from mtdist.config.options import Option, collect_options, to_flag
 
-_PLACEHOLDERS = {"int": "N", "float": "X", "Path": "PATH", "dict": "JSON"}
+_PLACEHOLDERS = {"int": "N", "float": "X", "Path": "PATH", "CorpusEntry": "PATH", "dict": "JSON"}
 
 
 def format_usage(config_type: type, command: str) -> str:

@@ -9,11 +9,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mtdist.config.commands.train import TrainConfig
+from mtdist.config.choices import CorpusSize, Hardware, choose_training_options
+from mtdist.config.commands.train import TrainConfig, names_text
 from mtdist.config.fairseq.rules import FairseqRules
-from mtdist.config.options import Values, build, collect_options, normalize_keys
+from mtdist.config.options import Values, build, collect_options, normalize_keys, parse_each
 from mtdist.config.parsing.yaml_files import read_config_file
 from mtdist.config.presets import PRESETS, apply_preset, fill_placeholder_shape
+from mtdist.config.sections.corpora import PreparationConfig
 from mtdist.config.sections.model import ModelConfig
 
 T = TypeVar("T")
@@ -50,7 +52,9 @@ def merge_sources(
         values = {name: v for name, v in values.items() if name not in overrides} | overrides
     values, notes = rules.rewrite(values)
     restores = any(map(values.get, ("restore_file", "finetune_from_model", "continue_once")))
-    if restores and values.get("arch") not in PRESETS:
+    if config_type is TrainConfig and names_text(values):
+        values = _add_provisional_choices(values)
+    elif restores and values.get("arch") not in PRESETS:
         # No known preset gives the shape, so the checkpoint supplies the options that are unset.
         unset = [name for name in collect_options(ModelConfig) if values.get(name) is None]
         values["inherit_options"] = values.get("inherit_options") or unset or None
@@ -58,6 +62,17 @@ def merge_sources(
     elif "arch" in collect_options(config_type):
         values = apply_preset(values)
     return values, notes
+
+
+def _add_provisional_choices(values: Values) -> Values:
+    """Fill in the choices for a typical corpus, so that the given options can be checked now.
+
+    The real choices replace these once the text has been read.
+    """
+    given = parse_each(TrainConfig, values | dict.fromkeys(collect_options(PreparationConfig)))
+    choices = choose_training_options(CorpusSize(), Hardware(), given)
+    typed = {name: value for name, value in values.items() if value is not None}
+    return apply_preset(choices | typed) | {"given_options": list(given)}
 
 
 def load_config(*files: str | os.PathLike[str], **options: Any) -> TrainConfig:

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 
 import yaml
 
-from mtdist.config.options import Values, flatten
+from mtdist.config.options import Values, collect_options, flatten
+from mtdist.config.sections.corpora import PreparationConfig
 from mtdist.errors import ConfigError
 
 _MAX_BYTES = 2**20
@@ -85,7 +86,8 @@ def read_config_file(path: Path) -> Values:
 
 def dump_config(config: object) -> str:
     """Return YAML text that `--config` reads back as the same config."""
-    values = {name.replace("_", "-"): value for name, value in flatten(config).items()}
+    of_this_start = collect_options(PreparationConfig)
+    values = {n.replace("_", "-"): v for n, v in flatten(config).items() if n not in of_this_start}
     for key, value in values.items():
         # `_TextLoader` would read a mapping's numbers back as text, so write those as JSON.
         if isinstance(value, dict) and not all(isinstance(item, str) for item in value.values()):

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, PositiveInt
 
 from mtdist.config.options import PER_NODE, Flag, section, vary
 from mtdist.config.value_types import CommaList, Text, UserPath
+from mtdist.errors import ConfigError
 
 TRAINING_TOKENS = 4096
 
@@ -104,3 +105,10 @@ class BatchConfig(BatchLimitsConfig):
     update_freq: CommaList[PositiveInt] = (1,)
     """Accumulate gradients over N micro-batches on each rank before each update. A comma list gives
     one value for each epoch, and its last value holds from then on."""
+    micro_batches_per_update: Annotated[int, Field(gt=0, le=2**20)] | None = None
+    """The number of micro-batches in an update, on all ranks together, in place of --update-freq.
+    With it, the updates do not depend on the world size."""
+
+    def __post_init__(self) -> None:
+        if self.micro_batches_per_update and self.update_freq != (1,):
+            raise ConfigError("Give --update-freq or --micro-batches-per-update, not both.")

@@ -26,7 +26,7 @@ _SCHEDULER_OPTIONS: dict[Scheduler, set[str]] = {
     "cosine": {"warmup_init_lr", "lr_period_updates", "t_mult", "lr_shrink"},
     "polynomial_decay": {"total_num_update", "end_learning_rate", "power"},
     "reduce_lr_on_plateau": {"warmup_init_lr", "lr_shrink", "lr_patience", "lr_threshold"},
-    "trapezoid": {"warmup_init_lr", "lr_decay_share"},
+    "trapezoid": {"warmup_init_lr", "lr_decay_share", "lr_decay_by_time"},
 }
 _INVERSE_SQRT_WARMUP = 4000
 
@@ -77,6 +77,9 @@ class ScheduleConfig:
     lr_decay_share: Annotated[float, Field(gt=0, le=1)] = 0.7
     """With trapezoid: the fraction of the run, at its end, over which the learning rate falls
     linearly to 0. It needs --max-epoch or --max-update."""
+    lr_decay_by_time: bool = False
+    """With trapezoid: if --stop-time-hours would end the run first, let the learning rate fall to
+    0 by that time."""
 
     def __post_init__(self) -> None:
         if self.scheduler != "fixed" and len(self.lr) > 1:

@@ -2,8 +2,8 @@
 
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,13 +34,24 @@ class Block(NamedTuple):
 
 def write_indexed(prefix: Path, blocks: Iterable[Block], coding: TokenCoding) -> None:
     """Write sentences as they come, holding one block at a time."""
+    with open_indexed(prefix, coding) as write:
+        for block in blocks:
+            write(block)
+
+
+@contextmanager
+def open_indexed(prefix: Path, coding: TokenCoding) -> Iterator[Callable[[Block], None]]:
+    """Yield a function that appends a block of sentences. The index is written at the end."""
     index_path, tokens_path = locate_indexed_files(prefix)
     # An index starts with its sentence count, so the lengths wait on disk until that is known.
     with tempfile.TemporaryFile(dir=prefix.parent) as lengths_file:
         with tokens_path.open("wb") as tokens:
-            for block in blocks:
+
+            def write(block: Block) -> None:
                 tokens.write((block.ids + coding.first_id).astype(coding.type).tobytes())
                 lengths_file.write(block.lengths.astype(LENGTH).tobytes())
+
+            yield write
 
         def read_lengths() -> Iterator[NDArray[Any]]:
             lengths_file.seek(0)

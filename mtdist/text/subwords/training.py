@@ -4,6 +4,7 @@ import io
 import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import sentencepiece
 
@@ -18,6 +19,7 @@ from mtdist.text.subwords.sentencepiece import SentencePieceModel
 # every node make the same model from the same text.
 _TRAINING_THREADS = 8
 _LINES_TO_CHECK = 10_000
+_SPELLING_SETTINGS = {"byte_fallback": True, "split_digits": True, "hard_vocab_limit": False}
 
 # sentencepiece leaves out a line that is longer than this, or that holds its mark for unknowns.
 _MAX_LINE_BYTES = 4192
@@ -38,8 +40,18 @@ def sample_sentences(sentences: Iterable[str], size: int) -> list[str]:
     return sample
 
 
-def train_sentencepiece(sample: Sequence[str], config: SubwordConfig) -> SentencePieceModel:
-    """Train a model on the result of `sample_sentences`. Python handles no signal meanwhile."""
+def train_sentencepiece(
+    sample: Sequence[str],
+    config: SubwordConfig,
+    *,
+    spells_any_text: bool = False,
+    symbols: Sequence[str] = (),
+) -> SentencePieceModel:
+    """Train a model on the result of `sample_sentences`. Python handles no signal meanwhile.
+
+    A model that `spells_any_text` has byte fallback and single digits, which are easy to copy. It
+    has fewer pieces than were asked for if the text cannot fill them. `symbols` are never split.
+    """
     if not sample:
         raise DataError("The training text has no sentence to train sentencepiece on.")
     # If one of two languages is in pieces, then half of their joint sample is.
@@ -50,6 +62,9 @@ def train_sentencepiece(sample: Sequence[str], config: SubwordConfig) -> Sentenc
             "give the raw text."
         )
     model = io.BytesIO()
+    settings: dict[str, Any] = dict(_SPELLING_SETTINGS) if spells_any_text else {}
+    if symbols:
+        settings["user_defined_symbols"] = list(symbols)
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(sample),
@@ -59,6 +74,7 @@ def train_sentencepiece(sample: Sequence[str], config: SubwordConfig) -> Sentenc
             character_coverage=config.spm_character_coverage,
             # The default, NFKC, would respell the text that the model learns to write.
             normalizer=build_normalizer(_choose_normalization_rules(sample)),
+            **settings,
             num_threads=_TRAINING_THREADS,
             minloglevel=2,
         )

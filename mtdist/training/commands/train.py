@@ -17,6 +17,7 @@ from mtdist.config.sections.logging import LogConfig
 from mtdist.errors import ConfigError
 from mtdist.logs import log_to
 from mtdist.training.data import TrainingData
+from mtdist.training.from_text.prepare import prepare_run
 from mtdist.training.reports.status_outputs import require_replaceable_status_file, show_status
 from mtdist.training.saving.restore_file import make_missing_file_error
 
@@ -38,10 +39,12 @@ def train(config: TrainConfig) -> None:
     Raises an `MtdistError` if the run fails, or an `InterruptError` if a signal stops it.
     """
     log_to(sys.stdout)
-    placement = place_ranks(config.cluster, count_gpus(config.device))
+    placement = place_ranks(config.cluster, gpus := count_gpus(config.device))
     if 0 in placement.local_ranks:
         _require_dashboard_libraries(config.log)
         _check_restore_file(config, is_only_node=len(placement.local_ranks) == placement.world_size)
+    if config.is_from_text and not config.preparation.prepared_folders:
+        config = prepare_run(config, placement, gpus)
     save_dir = config.checkpoints.save_dir
     is_save_dir_read_only = config.checkpoints.no_save and has_any_checkpoint(save_dir)
     if is_save_dir_read_only:

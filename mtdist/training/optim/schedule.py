@@ -55,7 +55,10 @@ def compute_scheduled_rate(config: OptimizationConfig, train_state: TrainState) 
         warmup_factor = min(1, (num_updates + 1) / (warmup or 1))
         return _compute_fixed_rate(schedule, train_state.epoch) * warmup_factor
     if scheduler == "trapezoid":
-        peak *= min(1, (1 - train_state.compute_fraction_done(config)) / schedule.lr_decay_share)
+        done = train_state.compute_fraction_done(config)
+        if schedule.lr_decay_by_time and config.stop_time_hours:
+            done = max(done, min(1, train_state.seconds / 3600 / config.stop_time_hours))
+        peak *= min(1, (1 - done) / schedule.lr_decay_share)
     floor = (schedule.min_lr or 0) if scheduler == "cosine" else 0
     if num_updates < warmup:
         has_own_start = schedule.warmup_init_lr >= 0 and scheduler != "polynomial_decay"

@@ -1,0 +1,108 @@
+"""This module presents text that was prepared in the cache as the data of a run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mtdist.config.sections.corpora import CorporaConfig
+from mtdist.data.cache import mark_as_used
+from mtdist.data.corpus import (
+    ConcatenatedSentences,
+    CorpusPart,
+    Dataset,
+    Digest,
+    ParallelCorpus,
+    PrefixedSentences,
+    RawText,
+    Sentences,
+    SentencesInMemory,
+)
+from mtdist.data.databin.indexed import IndexedSentences
+from mtdist.data.mixture import compute_repeats
+from mtdist.data.prepared.manifest import JudgingSet, Manifest, list_files, read_tokenizer
+from mtdist.data.prepared.token_ids import TokenIds, locate_ids
+from mtdist.errors import DataError, describe_os_error
+from mtdist.text.tokenizer import SIDES
+
+
+class PreparedDataset(Dataset):
+    """This dataset has one shard, which mixes all training corpora and their noisy copies."""
+
+    def __init__(self, folders: Sequence[Path], config: CorporaConfig) -> None:
+        self._ids_folder, self._run_folder = folders
+        self._config, self._id_files = config, list[Path]()
+        try:
+            self._manifest = Manifest.read(self._run_folder)
+            self.tokenizer = read_tokenizer(self._run_folder, self._manifest.language_pairs)
+            self._ids = TokenIds(self._ids_folder)
+        except OSError as error:
+            raise DataError(
+                f"The cache has lost this run's data ({describe_os_error(error)}). Run the same "
+                "command again."
+            ) from None
+        self.shard_locations = [", ".join(dict.fromkeys(p.name for p in self._manifest.training))]
+        for folder in folders:
+            mark_as_used(folder)
+
+    def open_training_corpus(self, shard: int) -> ParallelCorpus:
+        training, counts, config = self._manifest.training, self._ids.parts, self._config
+        sizes, weights = [count.pairs for count in counts], [part.weight for part in training]
+        repeats = compute_repeats(sizes, weights, config.sampling_temperature)
+        parts, sources, targets = list[CorpusPart](), list[Sentences](), list[Sentences]()
+        self._id_files = [self._ids.counts_file]
+        for index, part in enumerate(training):
+            noisy_pairs = counts[index].noisy_pairs
+            noise_repeats = config.noise_share * repeats[index] * sizes[index] / noisy_pairs
+            for name, size, count in (
+                ("train", sizes[index], repeats[index]),
+                ("noise", noisy_pairs, noise_repeats),
+            ):
+                source, target = self._open_sides(index, is_noisy=name == "noise")
+                if count:
+                    prefix = self.tokenizer.get_source_prefix(part.languages)
+                    sources.append(PrefixedSentences(prefix, source) if prefix else source)
+                    targets.append(target)
+                    parts.append(CorpusPart(name, part.languages, size, part.name, count))
+        sides = ConcatenatedSentences(sources), ConcatenatedSentences(targets)
+        return ParallelCorpus("train", *sides, tuple(parts), self.shard_locations[0])
+
+    def open_validation_corpora(self) -> list[ParallelCorpus]:
+        return list(map(self._encode_set, self._manifest.valid))
+
+    def open_test_corpora(self) -> list[ParallelCorpus]:
+        return list(map(self._encode_set, self._manifest.test))
+
+    def list_opened_files(self) -> list[list[Path]]:
+        return [self._id_files, list_files(self._run_folder)]
+
+    def compute_digests(self, corpus: ParallelCorpus) -> list[Digest]:
+        return [Digest(*[bytes.fromhex(self._manifest.digest)] * 2)]
+
+    def _open_sides(self, index: int, *, is_noisy: bool) -> list[IndexedSentences]:
+        sides = [
+            IndexedSentences(
+                locate_ids(self._ids_folder, index, side, is_noisy=is_noisy),
+                len(self.tokenizer.list_tokens(side)),
+            )
+            for side in SIDES
+        ]
+        self._id_files += [file for side in sides for file in side.files]
+        return sides
+
+    def _encode_set(self, judging: JudgingSet) -> ParallelCorpus:
+        sources, parts, is_seen = list[list[int]](), [], np.zeros(judging.size, bool)
+        for part in judging.parts:
+            is_seen[[len(sources) + index for index in part.seen]] = True
+            prefix = self.tokenizer.get_source_prefix(part.languages)
+            sources += [prefix + ids for ids in self.tokenizer.encode(part.sources)]
+            parts.append(CorpusPart(judging.name, part.languages, len(part.sources), "text"))
+        text = RawText(
+            [line for part in judging.parts for line in part.sources],
+            [line for part in judging.parts for line in part.references],
+            is_seen,
+        )
+        targets = SentencesInMemory(self.tokenizer.encode_targets(text.references))
+        return ParallelCorpus(
+            judging.name, SentencesInMemory(sources), targets, tuple(parts), judging.name, text
+        )

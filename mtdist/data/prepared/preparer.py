@@ -1,0 +1,145 @@
+"""This module takes a run's corpora through the cache, from files to ids and a manifest."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from mtdist.config.commands.train import TrainConfig
+from mtdist.config.options import flatten
+from mtdist.config.sections.corpora import CorporaConfig, CorpusEntry
+from mtdist.data.cache import Cache
+from mtdist.data.prepared.alignment import require_aligned
+from mtdist.data.prepared.held_out import Split, hold_out
+from mtdist.data.prepared.judging import build_judging_set, make_names_unique, read_judging_rows
+from mtdist.data.prepared.manifest import JudgingSet, Manifest, TrainingPart
+from mtdist.data.prepared.spool import spool_corpus
+from mtdist.data.prepared.survey import TrainingText
+from mtdist.data.prepared.token_ids import TokenIds, write_token_ids
+from mtdist.data.prepared.vocabulary import build_tokenizer, learn_subwords
+from mtdist.data.readers.corpus import Row
+from mtdist.data.readers.opening import open_corpus
+from mtdist.errors import ConfigError, DataError
+from mtdist.text.placeholders import PLACEHOLDERS
+from mtdist.text.subwords.sentencepiece import SentencePieceModel
+from mtdist.text.tokenizer import LanguagePair, Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_HELD_OUT_NAME, _MODEL_FILE = "valid", "spm.model"
+
+_Rows = list[tuple[LanguagePair, list[Row]]]
+
+
+class PreparedData(NamedTuple):
+    """This tuple holds what `PreparedDataset` will read."""
+
+    ids: TokenIds
+    manifest: Manifest
+    folders: tuple[Path, Path]
+
+
+class Preparer:
+    """A preparer opens and surveys a run's corpora. `scratch` holds its temporary files."""
+
+    def __init__(self, config: TrainConfig, scratch: ExitStack) -> None:
+        self._config, self._cache = config, Cache(config.text.cache.folder)
+        self._cache.prune()
+        wanted, text = _list_wanted_pairs(config), config.text
+        opened = [(entry, open_corpus(entry, wanted, text.format)) for entry in config.corpora]
+        corpora = [corpus for _, found in opened for corpus in found]
+        self._parts = [
+            TrainingPart(corpus.name, corpus.languages, entry.weight)
+            for entry, found in opened
+            for corpus in found
+        ]
+        held = dict.fromkeys(corpus.languages for corpus in corpora)
+        if text.lang_pairs and (missing := [pair for pair in wanted if pair not in held]):
+            raise DataError(f"--lang-pairs names {missing[0]}, but no training corpus holds it.")
+        self.language_pairs = sorted(held)
+        # A fault in these small files should not wait for the training text.
+        self.valid_files = [self._read_judging_file(entry) for entry in text.valid_file or ()]
+        self.test_files = [self._read_judging_file(entry) for entry in text.test_file or ()]
+        self.text = TrainingText(corpora, text, self._cache, scratch)
+
+    def prepare(self, options: CorporaConfig, tokenizer: Tokenizer | None) -> PreparedData:
+        """Hold out pairs and tokenize the others. Without a `tokenizer`, a new one is made."""
+        text, valid_size = self.text, options.valid_size or 0
+        splits = cache(lambda: hold_out(text.cleaned, valid_size))
+        if tokenizer is None:
+            model = self._get_subword_model(options, splits)
+            tokenizer = build_tokenizer(model, self.language_pairs)
+            tokenizer = tokenizer.with_paragraphs(text.survey.has_paragraphs)
+        files = {name: _hash(content) for name, content in tokenizer.to_files().items()}
+
+        def write_ids(folder: Path) -> None:
+            write_token_ids(folder, [corpus.pairs for corpus in text.cleaned], splits(), tokenizer)
+
+        ids = TokenIds(self._cache.get("ids", [text.key, valid_size, files], write_ids))
+        valid, test = self._build_judging_sets(ids)
+        manifest = Manifest(self.language_pairs, self._parts, valid, test, text.survey.digest)
+        key = [_hash(manifest.to_json()), files]
+        folder = self._cache.get("run", key, lambda folder: manifest.write(folder, tokenizer))
+        return PreparedData(ids, manifest, (ids.folder, folder))
+
+    def _get_subword_model(
+        self, options: CorporaConfig, splits: Callable[[], list[Split]]
+    ) -> SentencePieceModel:
+        config, text = options.subwords, self.text
+        if config.spm_model:
+            if len(set(config.spm_model)) > 1:
+                raise ConfigError("Training from text takes one --spm-model for all languages.")
+            return SentencePieceModel.load(config.spm_model[0])
+
+        symbols = PLACEHOLDERS if options.noise_share else ()
+
+        def write_model(folder: Path) -> None:
+            chosen = [(c.pairs, s.training) for c, s in zip(text.cleaned, splits(), strict=True)]
+            logger.info(f"learning {config.spm_vocab_size:,} subwords")
+            (folder / _MODEL_FILE).write_bytes(learn_subwords(chosen, config, symbols).to_bytes())
+
+        key = [text.key, options.valid_size, flatten(config), symbols]
+        return SentencePieceModel.load(self._cache.get("subwords", key, write_model) / _MODEL_FILE)
+
+    def _read_judging_file(self, entry: CorpusEntry) -> tuple[str, _Rows]:
+        """Return the name of a validation or test set, and its pairs for each direction."""
+        corpora, parts = open_corpus(entry, self.language_pairs, self._config.text.format), []
+        for corpus in corpora:
+            if corpus.languages not in self.language_pairs:
+                raise DataError(f"{entry.path} is {corpus.languages}, which is not trained.")
+            with self._cache.make_scratch_folder() as folder:
+                spooled = spool_corpus(corpus, folder / "pairs")
+                parts.append((corpus.languages, read_judging_rows(spooled)))
+                if not self._config.text.no_alignment_check:
+                    require_aligned(spooled)
+        return corpora[0].name, parts
+
+    def _build_judging_sets(self, ids: TokenIds) -> tuple[list[JudgingSet], list[JudgingSet]]:
+        hashes = ids.map_sentence_hashes()
+        valid, test = (
+            [build_judging_set(name, parts, hashes) for name, parts in files]
+            for files in (self.valid_files, self.test_files)
+        )
+        held_out = zip((part.languages for part in self._parts), ids.read_held_out(), strict=True)
+        if (own := build_judging_set(_HELD_OUT_NAME, held_out, hashes)).size:
+            valid.insert(len(valid) if valid and valid[0].can_judge else 0, own)
+        named = make_names_unique([*valid, *test])
+        return named[: len(valid)], named[len(valid) :]
+
+
+def _list_wanted_pairs(config: TrainConfig) -> Sequence[LanguagePair]:
+    """Return the directions that the flags name. An entry of `corpora` may name its own instead."""
+    source, target = config.inputs.source_lang, config.inputs.target_lang
+    if listed := config.text.lang_pairs:
+        return [LanguagePair(*pair.split("-")) for pair in dict.fromkeys(listed)]
+    own = [(entry.source or source, entry.target or target) for entry in config.corpora]
+    if not all(map(all, own)):
+        raise ConfigError("Text needs its languages: give -s and -t, or --lang-pairs.")
+    return [LanguagePair(str(source), str(target)) for source, target in dict.fromkeys(own)]
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

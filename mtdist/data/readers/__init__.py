@@ -1,0 +1,1 @@
+"""This package reads sentence pairs from the files that people have."""

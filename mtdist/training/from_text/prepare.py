@@ -1,0 +1,169 @@
+"""This module turns the options of a run from text into complete options and prepared data."""
+
+import importlib
+import logging
+import math
+import operator
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from mtdist.checkpoint.names import has_last_checkpoint
+from mtdist.cluster.placement import Placement
+from mtdist.config.choices import (
+    CorpusSize,
+    Hardware,
+    choose_data_options,
+    choose_training_options,
+    keep_stored_choices,
+)
+from mtdist.config.commands.train import TrainConfig
+from mtdist.config.options import Values, build, collect_options, flatten, to_flag
+from mtdist.config.presets import apply_preset
+from mtdist.config.sections.corpora import CorporaConfig
+from mtdist.config.sections.tokenizer import SubwordConfig
+from mtdist.data.mixture import compute_repeats
+from mtdist.data.prepared.preparer import PreparedData, Preparer
+from mtdist.data.process_pool import call_in_worker, count_cores
+from mtdist.errors import ConfigError, DataError
+from mtdist.terminal import enable_progress_bars
+from mtdist.text.placeholders import has_placeholders
+from mtdist.text.tokenizer import LanguagePair, Tokenizer
+from mtdist.training.from_text.tables import log_choices, log_data
+
+logger = logging.getLogger(__name__)
+
+# A time limit needs a rough speed before anything has run. The schedule then follows the clock.
+_FLOPS_PER_CORE, _FLOPS_PER_GPU = 6e10, 1e13
+_NOISY_PAIR_LENGTH = 1.35  # in lengths of a clean pair
+
+
+@dataclass(frozen=True)
+class StartingModel:
+    """A run that resumes or fine-tunes takes these facts from a checkpoint."""
+
+    path: Path
+    model: Values
+    options: Values
+    """The options of the checkpoint's run if this run continues it, and otherwise empty."""
+    language_pairs: list[LanguagePair]
+    tokenizer_files: dict[str, bytes]
+
+
+def prepare_run(config: TrainConfig, placement: Placement, gpus: int) -> TrainConfig:
+    """Read, clean and tokenize the text, and return a config with every choice made."""
+    given, start = get_given_options(config), _read_starting_model(config)
+    earlier = start.options if start else {}
+    stored = keep_stored_choices(earlier.get("choices") or {}, given, earlier)
+    with enable_progress_bars(wanted=not config.log.progress.no_progress_bar), ExitStack() as stack:
+        preparer = Preparer(config, stack)
+        survey, language_pairs = preparer.text.survey, preparer.language_pairs
+        pairs = sum(corpus.kept for corpus in survey.corpora)
+        size = CorpusSize(
+            pairs, survey.characters, survey.alphabet, survey.has_spaces, len(language_pairs)
+        )
+        choices = choose_data_options(size, given)
+        if start:
+            choices = {n: v for n, v in choices.items() if n not in collect_options(SubwordConfig)}
+        tokenizer = _adopt_tokenizer(start, language_pairs, given) if start else None
+        if not (has_placeholders(tokenizer) if tokenizer else "spm_model" not in given):
+            choices["noise_share"] = 0.0  # another tool's vocabulary may not even spell the noise
+        choices |= stored
+
+        data = preparer.prepare(build(CorporaConfig, choices | given), tokenizer)
+        if "valid_size" in choices and not config.validation.disable_validation:
+            first = data.manifest.valid[0] if data.manifest.valid else None
+            if first and not first.can_judge:
+                logger.warning(
+                    f"nearly all of {first.name} stands in the training text, so pairs that are "
+                    "held out choose the best checkpoint"
+                )
+                choices["valid_size"] = choose_data_options(size, {})["valid_size"]
+                data = preparer.prepare(build(CorporaConfig, choices | given), tokenizer)
+        if not (data.manifest.valid or config.validation.disable_validation):
+            raise DataError(
+                f"No pair of the {pairs:,} is held out for validation. Give more text, a "
+                "--valid-file or a --valid-size, or pass --disable-validation."
+            )
+        log_data(preparer.text, data)
+
+    size = _count_tokens(size, data, choices | given)
+    choices = _choose_training(size, _estimate_hardware(placement, gpus), given, start) | choices
+    log_choices(choices, is_resumed=bool(stored))
+    return apply_choices(config, choices, data.folders)
+
+
+def get_given_options(config: TrainConfig) -> Values:
+    """Return the values that the user has set."""
+    values = flatten(config)
+    return {name: values[name] for name in config.preparation.given_options or ()}
+
+
+def apply_choices(config: TrainConfig, choices: Values, folders: Sequence[Path]) -> TrainConfig:
+    """Return the config of a node whose data lies in `folders`. The node's own options win."""
+    given = get_given_options(config)
+    record = {"given_options": list(given), "choices": choices, "prepared_folders": folders}
+    return build(TrainConfig, apply_preset(choices | given) | record)
+
+
+def _count_tokens(size: CorpusSize, data: PreparedData, options: Values) -> CorpusSize:
+    """Return `size` with the target tokens of the corpora, and of an epoch that mixes them."""
+    counts, weights = data.ids.parts, [part.weight for part in data.manifest.training]
+    tokens = [count.target_tokens for count in counts]
+    repeats = compute_repeats([c.pairs for c in counts], weights, options["sampling_temperature"])
+    with_noise = 1 + _NOISY_PAIR_LENGTH * options["noise_share"]
+    per_epoch = with_noise * sum(map(operator.mul, tokens, repeats))
+    return size._replace(tokens=sum(tokens), tokens_per_epoch=math.ceil(per_epoch))
+
+
+def _choose_training(
+    size: CorpusSize, hardware: Hardware, given: Values, start: StartingModel | None
+) -> Values:
+    """Choose the training options. Those of a run that is continued fill in only what it lacks."""
+    if start is None:
+        return choose_training_options(size, hardware, given)
+    model = {name: value for name, value in start.model.items() if name != "arch"}
+    earlier = start.options.get("choices") or {}
+    # The optimizer's stored state fits no other optimizer.
+    fixed = {n: v for n, v in start.options.items() if n == "optimizer" and n not in given}
+    is_finetuning = not earlier or earlier.keys() >= model.keys()
+    fresh = choose_training_options(size, hardware, fixed | given, model if is_finetuning else None)
+    return fresh | fixed
+
+
+def _estimate_hardware(placement: Placement, gpus: int) -> Hardware:
+    local_ranks = len(placement.local_ranks)
+    flops = _FLOPS_PER_GPU * local_ranks if gpus else _FLOPS_PER_CORE * count_cores()
+    return Hardware(placement.nominal_world_size, flops * placement.world_size / local_ranks)
+
+
+def _read_starting_model(config: TrainConfig) -> StartingModel | None:
+    restore = config.restore
+    named = restore.restore_file or restore.finetune_from_model or restore.continue_once
+    if not (named or has_last_checkpoint(config.checkpoints.save_dir)):
+        return None
+
+    def read() -> Values | None:
+        module = importlib.import_module("mtdist.training.from_text.starting_model")
+        fields: Values | None = module.describe_starting_model(config)
+        return fields
+
+    fields = call_in_worker(read, "use a machine that can hold the checkpoint")
+    return StartingModel(**fields) if fields else None
+
+
+def _adopt_tokenizer(
+    start: StartingModel, language_pairs: Sequence[LanguagePair], given: Values
+) -> Tokenizer:
+    """Return the checkpoint's tokenizer for the languages of this run."""
+    for name in collect_options(SubwordConfig):
+        if name in given and name != "spm_model" and given[name] != start.options.get(name):
+            raise ConfigError(
+                f"{to_flag(name)} is for a new vocabulary, but this run takes that of {start.path}."
+                " Drop the flag, or start from scratch in another --save-dir."
+            )
+    tokenizer = Tokenizer.from_files(start.language_pairs, start.tokenizer_files, start.path)
+    if tuple(language_pairs) == tokenizer.language_pairs:
+        return tokenizer
+    return tokenizer.with_languages(language_pairs)
