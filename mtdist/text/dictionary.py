@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mtdist.errors import DataError
@@ -115,6 +115,19 @@ class Dictionary:
         """The symbols that stand for text, without the special ones and the fillers."""
         return [s for s, _ in self._entries if not (s in SPECIAL_SYMBOLS or s.startswith(_FILLER))]
 
+    @property
+    def unused_fillers(self) -> list[str]:
+        """The fillers whose ids a model has never read. One with a count stood in the text."""
+        return [s for s, count in self._entries if s.startswith(_FILLER) and not count]
+
+    def with_symbols(self, symbols: Sequence[str]) -> "Dictionary | None":
+        """Return a copy in which missing `symbols` replace fillers, or None if too few are left."""
+        missing, unused = [s for s in symbols if s not in self._ids], self.unused_fillers
+        if len(missing) > len(unused):
+            return None
+        names = dict(zip(unused, missing, strict=False))
+        return self.map_symbols(lambda symbol: names.get(symbol, symbol)) if names else self
+
     def map_symbols(self, rename: Callable[[str], str]) -> "Dictionary":
         """Return a copy in which `rename` has respelled each entry, and no id has changed."""
         return Dictionary((rename(symbol), count) for symbol, count in self._entries)
@@ -123,8 +136,7 @@ class Dictionary:
         """Return whether this equals `older`, except for new symbols in place of unused fillers."""
         if len(self) != len(older):
             return False
-        # A filler with a count stood in the text, so the model knows it as a word.
-        unused = {s for s, count in older._entries if s.startswith(_FILLER) and not count}
+        unused = set(older.unused_fillers)
         pairs = zip(older.symbols, self.symbols, strict=True)
         changes = {old: new for old, new in pairs if old != new}
         added = set(changes.values()) - unused  # other fillers may move to make room

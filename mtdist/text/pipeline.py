@@ -33,6 +33,8 @@ from mtdist.text.tokenizer import (
 SubwordModel = SentencePieceModel | BpeCodes
 Segmenter = SentencePieceSegmenter | BpeSegmenter
 
+_INPUT_UNIT_FILE = "input_unit"
+
 
 @dataclass(frozen=True)
 class TextPipeline:
@@ -52,6 +54,8 @@ class TextPipeline:
     """The mark by which `decode` joins subwords, in place of the subword model's own."""
     remove_bpe: str | None = None
     """The mark by which `format_tokens` joins subwords, and `decode` if it knows no other."""
+    language_tags: frozenset[str] = frozenset()
+    """The symbols that choose a target language. Text that spells one never gets its id."""
 
     @property
     def sentencepiece(self) -> SentencePieceModel | None:
@@ -61,9 +65,8 @@ class TextPipeline:
     @cached_property
     def segmenter(self) -> Segmenter | None:
         """The subword model, combined with the dictionary's tags and spellings."""
-        return (
-            self.subwords.build_segmenter(self.dictionary.text_symbols) if self.subwords else None
-        )
+        symbols = (s for s in self.dictionary.text_symbols if s not in self.language_tags)
+        return self.subwords.build_segmenter(symbols) if self.subwords else None
 
     @cached_property
     def dictionary_scheme(self) -> SubwordScheme | None:
@@ -85,6 +88,13 @@ class TextPipeline:
     def format_tokens(self, ids: Iterable[int]) -> str:
         """Return a sentence's tokens with spaces between them, unless `remove_bpe` joins them."""
         return self._join(ids, self.remove_bpe)
+
+    def with_language(self, language: str) -> "TextPipeline":
+        """Return a copy for another language that has the same tokens."""
+        if language == self.language:
+            return self
+        moses = self.moses and replace(self.moses, language=language)
+        return replace(self, language=language, moses=moses)
 
     def is_segmented(self, sentences: Sequence[str]) -> bool:
         """Return whether the sentences are in this pipeline's subwords, with no raw text."""
@@ -111,7 +121,15 @@ class TextPipeline:
         if self.moses:
             sentences = [self.moses.split(sentence) for sentence in sentences]
         segmented = self.segmenter.split(sentences) if self.segmenter else map(str.split, sentences)
+        if self.language_tags:
+            segmented = map(self._spell_out_language_tags, segmented)
         return [self.dictionary.encode(tokens) for tokens in segmented]
+
+    def _spell_out_language_tags(self, tokens: list[str]) -> list[str]:
+        tags = self.language_tags
+        if tags.isdisjoint(tokens):
+            return tokens
+        return [part for token in tokens for part in (token if token in tags else [token])]
 
     def _encode_best_spelling(self, sentence: str) -> list[int]:
         """Compose the sentence's accents if that gives fewer unknowns, or else fewer tokens."""
@@ -129,12 +147,16 @@ class TextPipeline:
 
 @dataclass(frozen=True)
 class NativeTokenizer(Tokenizer):
-    """This tokenizer serves data-bins and fairseq's models. It has a pipeline for each side."""
+    """This tokenizer serves native models. It has a pipeline for each side.
+
+    A model of several target languages reads a tag, such as <2de>, before each source sentence.
+    """
 
     source: TextPipeline
     target: TextPipeline
     pairs: tuple[LanguagePair, ...] = ()
-    """The directions of a model that has several. Otherwise the pipelines' languages hold."""
+    """All directions, if there are several. The pipelines have the languages of one of them."""
+    is_for_paragraphs: bool = False
 
     @property
     def sides(self) -> tuple[TextPipeline, TextPipeline]:
@@ -143,6 +165,10 @@ class NativeTokenizer(Tokenizer):
     @property
     def language_pairs(self) -> tuple[LanguagePair, ...]:
         return self.pairs or (LanguagePair(self.source.language, self.target.language),)
+
+    @property
+    def reads_paragraphs(self) -> bool:
+        return self.is_for_paragraphs
 
     @property
     def special_ids(self) -> SpecialIds:
@@ -187,10 +213,28 @@ class NativeTokenizer(Tokenizer):
         return self.map_sides(configure)
 
     def with_languages(self, language_pairs: Sequence[LanguagePair]) -> "NativeTokenizer":
-        ((source, target),) = language_pairs
-        return NativeTokenizer(
-            replace(self.source, language=source), replace(self.target, language=target)
-        )
+        tags = list(list_language_tags(language_pairs).values())
+        if (dictionary := self.source.dictionary.with_symbols(tags)) is None:
+            missing = [tag for tag in tags if tag not in self.source.dictionary.symbols]
+            raise DataError(
+                f"Each target language needs a tag. The model lacks {', '.join(missing)}, and its "
+                f"vocabulary has {len(self.source.dictionary.unused_fillers)} unused ids for them."
+                "\nFine-tune on fewer new target languages, or train a new model on all of them."
+            )
+        source = replace(self.source, dictionary=dictionary, language_tags=frozenset(tags))
+        target = self.target
+        if self.has_shared_vocabulary:
+            target = replace(target, dictionary=dictionary, language_tags=frozenset(tags))
+        pairs = tuple(language_pairs) if len(language_pairs) > 1 else ()
+        tokenizer = replace(self, source=source, target=target, pairs=pairs)
+        return tokenizer.with_direction(language_pairs[0])
+
+    def with_direction(self, languages: LanguagePair) -> "NativeTokenizer":
+        source, target = map(TextPipeline.with_language, self.sides, languages)
+        return replace(self, source=source, target=target)
+
+    def with_paragraphs(self, reads_paragraphs: bool) -> "NativeTokenizer":
+        return replace(self, is_for_paragraphs=reads_paragraphs)
 
     def with_new_symbols_of(self, data: Tokenizer) -> "NativeTokenizer":
         sides = (
@@ -211,7 +255,7 @@ class NativeTokenizer(Tokenizer):
         return replace(self, source=source, target=target)
 
     def require_same_ids(self, data: Tokenizer, checkpoint: object) -> None:
-        if self.languages != data.languages:
+        if set(self.language_pairs) != set(data.language_pairs):
             raise DataError(
                 f"{checkpoint} translates {self.languages}, but the data is {data.languages}. "
                 "Check --source-lang and --target-lang."
@@ -249,6 +293,8 @@ class NativeTokenizer(Tokenizer):
             files[f"{name}.dictionary"] = side.dictionary.as_text().encode()
             if side.sentencepiece:
                 files[f"{name}.sentencepiece"] = side.sentencepiece.to_bytes()
+        if self.reads_paragraphs:
+            files[_INPUT_UNIT_FILE] = b"paragraph"
         return files
 
     @property
@@ -276,11 +322,11 @@ def parse_native_tokenizer(
     language_pairs: Sequence[LanguagePair], files: Mapping[str, bytes], origin: object
 ) -> NativeTokenizer:
     """Rebuild a tokenizer from the result of `NativeTokenizer.to_files`."""
-    languages = language_pairs[0]
     sides = []
-    for name, language in zip(SIDES, languages, strict=True):
+    for name, language in zip(SIDES, language_pairs[0], strict=True):
         dictionary = Dictionary.parse(files[f"{name}.dictionary"].decode().split("\n"), str(origin))
         serialized = files.get(f"{name}.sentencepiece")
         subwords = None if serialized is None else SentencePieceModel(serialized)
         sides.append(TextPipeline(language, dictionary, subwords))
-    return NativeTokenizer(sides[0], sides[1], tuple(language_pairs) if language_pairs[1:] else ())
+    tokenizer = NativeTokenizer(sides[0], sides[1]).with_languages(language_pairs)
+    return tokenizer.with_paragraphs(files.get(_INPUT_UNIT_FILE) == b"paragraph")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from mtdist.config.sections.tokenizer import TokenizerConfig
+from mtdist.errors import ConfigError
 
 Side = Literal["source", "target"]
 SIDES: tuple[Side, Side] = ("source", "target")
@@ -46,13 +47,9 @@ class Tokenizer(ABC):
         """The directions in which the model translates."""
 
     @property
+    @abstractmethod
     def reads_paragraphs(self) -> bool:
         """Whether the model was trained on lines of several sentences, and so gets whole lines."""
-        return False
-
-    def with_paragraphs(self, reads_paragraphs: bool) -> "Tokenizer":
-        """Return a copy with this value of `reads_paragraphs`."""
-        return self
 
     @property
     @abstractmethod
@@ -97,7 +94,15 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def with_languages(self, language_pairs: Sequence[LanguagePair]) -> "Tokenizer":
-        """Return a copy that has the same tokens, under other language codes."""
+        """Return a copy for other directions. Tags that they need take ids that are unused."""
+
+    def with_direction(self, languages: LanguagePair) -> "Tokenizer":
+        """Return a copy that follows the rules of one direction's languages, such as Moses's."""
+        return self
+
+    @abstractmethod
+    def with_paragraphs(self, reads_paragraphs: bool) -> "Tokenizer":
+        """Return a copy with this value of `reads_paragraphs`."""
 
     def with_new_symbols_of(self, data: "Tokenizer") -> "Tokenizer":
         """Return a copy with the tokens that `data` adds at ids which the model has never seen."""
@@ -127,6 +132,34 @@ class Tokenizer(ABC):
         from mtdist.text.pipeline import parse_native_tokenizer  # which imports this module
 
         return parse_native_tokenizer(language_pairs, files, origin)
+
+    def list_directions(
+        self, source_lang: str | None, target_lang: str | None
+    ) -> list[LanguagePair]:
+        """Return the model's directions that have these languages. None stands for any."""
+        return [
+            pair
+            for pair in self.language_pairs
+            if source_lang in (None, pair.source) and target_lang in (None, pair.target)
+        ]
+
+    def choose_direction(self, source_lang: str | None, target_lang: str | None) -> LanguagePair:
+        """Return the direction that the user asks for, and refuse to guess its target.
+
+        A model is never told its source's language, so the first that fits stands for any other.
+        """
+        if not (directions := self.list_directions(source_lang, target_lang)):
+            raise ConfigError(
+                f"The model translates {self.languages}, not {source_lang or '*'}-"
+                f"{target_lang or '*'}. Check --source-lang and --target-lang."
+            )
+        *others, last = dict.fromkeys(pair.target for pair in directions)
+        if others:
+            raise ConfigError(
+                f"The model translates into {', '.join(others)} and {last}. Choose one with "
+                "--target-lang (-t), or with target_lang in Python."
+            )
+        return directions[0]
 
     @property
     def languages(self) -> str:

@@ -51,4 +51,4 @@ def build_tokenizer(model: SentencePieceModel, language_pairs: Sequence[Language
     ranks = {symbol: len(symbols) - index for index, symbol in enumerate(symbols)}
     dictionary = Dictionary.from_counts(ranks, padding_factor=_PADDING_FACTOR)
     source, target = (TextPipeline(language, dictionary, model) for language in language_pairs[0])
-    return NativeTokenizer(source, target, tuple(language_pairs) if language_pairs[1:] else ())
+    return NativeTokenizer(source, target).with_languages(language_pairs)
