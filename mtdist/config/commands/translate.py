@@ -6,7 +6,12 @@ from typing import Annotated
 from mtdist.config.options import Flag, omit, section, vary
 from mtdist.config.sections.checkpoints import CheckpointPathConfig
 from mtdist.config.sections.data import DataConfig
-from mtdist.config.sections.decoding import ENSEMBLE_NOTE, DecodingConfig, InputConfig
+from mtdist.config.sections.decoding import (
+    ENSEMBLE_NOTE,
+    DecodingConfig,
+    InputConfig,
+    SentenceSplitConfig,
+)
 from mtdist.config.sections.logging import ProgressConfig
 from mtdist.config.value_types import UserPath
 
@@ -18,6 +23,7 @@ class TranslatorConfig:
 
     dictionaries: DataConfig
     decoding: DecodingConfig
+    splitting: SentenceSplitConfig
 
     def __post_init__(self) -> None:
         self.decoding.search.require_all_samples_shown(1)

@@ -89,11 +89,20 @@ class DecodingConfig(BatchLimitsConfig):
 
 
 @section
+class SentenceSplitConfig:
+    """Sentence splitting."""
+
+    no_sentence_split: bool = False
+    """Give the model each line whole. By default, a line of raw text is translated sentence by
+    sentence, and a sentence that is too long for the model is translated in parts."""
+
+
+@section
 class InputConfig(EncodingConfig):
     """Input."""
 
     input: Annotated[UserPath, Flag(aliases=("-i",))] = Path("-")
-    """The file to translate, with one sentence on each line. - is standard input."""
+    """The file to translate, line by line. - is standard input."""
     buffer_size: Count | None = None
     """The most lines to read and translate together. If the input pauses, the lines read so far
     are translated. Default: 1 in interactive; in translate, it grows from 125 to 2000."""
