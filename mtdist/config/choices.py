@@ -18,7 +18,7 @@ _VALIDATIONS_IN_A_RUN = 12
 _MIN_UPDATES = 1000  # under a limit, a smaller model or batch that gets this many does better
 _MIN_EPOCHS_TO_OVERFIT = 10
 _PADDING_FACTOR = 1.08  # padding counts towards --max-tokens
-_MAX_EPOCHS, _FINETUNING_EPOCHS = 100, 10
+_MIN_EPOCHS, _MAX_EPOCHS, _FINETUNING_EPOCHS = 20, 100, 10
 _NOISY_PAIRS_PER_EPOCH = 10_000
 
 # A stored choice lapses if the user now sets an option from which it followed.
@@ -31,7 +31,6 @@ _FOLLOWS_FROM = {
     "weight_decay": {"optimizer"},
     "label_smoothing": {"criterion"},
     "patience": {"disable_validation"},
-    "valid_size": {"valid_file"},
 }
 
 
@@ -81,8 +80,13 @@ class _Tier:
     micro_batches: int
     updates: int
     """The length of a run on a corpus of a typical size for this tier."""
-    is_published: bool = False
-    """Whether this is a published recipe, with Adam and inverse_sqrt, and without R-Drop."""
+    published_rate: float | None = None
+    """Adam's learning rate, in a tier that follows a published recipe."""
+
+    @property
+    def is_published(self) -> bool:
+        """Whether the tier uses Adam and inverse_sqrt. The others use Muon and R-Drop."""
+        return self.published_rate is not None
 
     @property
     def flops_per_token(self) -> float:
@@ -98,9 +102,9 @@ _TIERS = (
     _Tier(300e3, (3, 2), 160, 448, 0.15, 2048, 2, 1800),
     _Tier(1e6, (4, 3), 192, 512, 0.15, 4096, 2, 2900),  # configs/multi30k.yaml
     _Tier(3e6, (6, 3), 256, 1024, 0.15, 4096, 2, 10_000),
-    _Tier(20e6, (6, 6), 512, 1024, 0.3, 4096, 2, 50_000, True),  # configs/iwslt14.yaml
-    _Tier(400e6, (6, 6), 512, 2048, 0.1, 28_672, 8, 100_000, True),  # configs/wmt-base.yaml
-    _Tier(math.inf, (6, 6), 1024, 4096, 0.1, 28_672, 8, 300_000, True),  # configs/wmt-big.yaml
+    _Tier(20e6, (6, 6), 512, 1024, 0.3, 4096, 2, 50_000, 5e-4),  # configs/iwslt14.yaml
+    _Tier(400e6, (6, 6), 512, 2048, 0.1, 28_672, 8, 100_000, 7e-4),  # configs/wmt-base.yaml
+    _Tier(math.inf, (6, 6), 1024, 4096, 0.1, 28_672, 8, 300_000, 5e-4),  # configs/wmt-big.yaml
 )
 
 
@@ -134,6 +138,10 @@ def choose_training_options(
     if is_finetuning:
         updates = max(200, _FINETUNING_EPOCHS * size.tokens_per_epoch // tier.batch_tokens)
         tier = replace(tier, updates=min(tier.updates, updates))
+    elif not tier.is_published:
+        tier = replace(
+            tier, updates=max(tier.updates, _MIN_EPOCHS * size.tokens // tier.batch_tokens)
+        )
     is_own_recipe = not (tier.is_published or is_finetuning or "arch" in given)
 
     # The number of tokens that the run will train on decides how much it can overfit.
@@ -145,7 +153,7 @@ def choose_training_options(
     tokens = max(1, min(tokens, affordable / (2 if choices["rdrop_alpha"] else 1)))
     choices |= _choose_batch(tier, tokens, hardware.world_size, given)
     width = (choices | given)["encoder_embed_dim"]
-    choices |= _choose_optimizer(width, is_own_recipe, is_finetuning, given)
+    choices |= _choose_optimizer(tier, width, is_own_recipe, is_finetuning, given)
 
     length = _estimate_length(tier, size, hardware.world_size, tokens, choices | given)
     choices |= _choose_schedule(tier, length, is_finetuning, given)
@@ -155,7 +163,6 @@ def choose_training_options(
 def keep_stored_choices(stored: Values, given: Values, stored_options: Values) -> Values:
     """Return the choices of an earlier start that still hold with the options given now."""
     changed = {name for name, value in given.items() if value != stored_options.get(name)}
-    changed -= {"valid_file"} if stored.get("valid_size") == 0 else set()
     return {
         name: value
         for name, value in _without(stored, given).items()
@@ -258,14 +265,18 @@ def _choose_batch(tier: _Tier, tokens: float, world_size: int, given: Values) ->
     return {"micro_batches_per_update": count, "max_tokens": min(4096, max(512, batch // count))}
 
 
-def _choose_optimizer(width: int, prefers_muon: bool, is_finetuning: bool, given: Values) -> Values:
+def _choose_optimizer(
+    tier: _Tier, width: int, prefers_muon: bool, is_finetuning: bool, given: Values
+) -> Values:
     is_sharded = given.get("ddp_backend") == "fully_sharded"
     optimizer = given.get("optimizer") or ("muon" if prefers_muon and not is_sharded else "adam")
     # The best rate falls as the width grows.
     if is_finetuning:
         rate = 0.1 / width
+    elif optimizer == "muon":
+        rate = min(0.01, 1.92 / width)
     else:
-        rate = min(0.01, 1.92 / width) if optimizer == "muon" else min(0.002, 0.3 / width)
+        rate = (width == tier.width and tier.published_rate) or min(0.002, 0.3 / width)
     return {
         "optimizer": optimizer,
         "lr": [float(f"{rate:.1g}")],
@@ -311,10 +322,9 @@ def _choose_validation(size: CorpusSize, length: _RunLength, given: Values) -> V
     if given.get("disable_validation"):
         return choices
     interval = min(2000, max(1, length.updates // _VALIDATIONS_IN_A_RUN))
-    if length.updates_per_epoch <= 2 * interval:
-        choices["validate_interval"] = max(1, round(interval / length.updates_per_epoch))
-    elif "validate_interval" not in given:
-        choices["validate_interval_updates"] = max(100, interval)
+    is_epoch_long = length.updates_per_epoch > 2 * interval and "validate_interval" not in given
+    choices["validate_interval"] = max(1, round(interval / length.updates_per_epoch))
+    choices["validate_interval_updates"] = max(100, interval) if is_epoch_long else 0
     suits_bleu = size.has_spaces and size.pairs >= _MIN_PAIRS_FOR_BLEU
     metric = ("bleu" if suits_bleu else "chrf") if given.get("eval_bleu", True) else "loss"
     return choices | {

@@ -100,6 +100,8 @@ class ModelState:
             for name, whole in self.parameters.gather(tensors, keep=keep).items()
         }
         options = flatten_shared(self._config)
+        if choices := self._config.preparation.choices:
+            options["choices"] = choices
         training = self.train_state.to_resume_state(self.run_id, options, moments, score)
         return Checkpoint(self._config.model, self.tokenizer, weights, training)
 

@@ -109,7 +109,7 @@ def test_a_resolved_config_reads_back_the_same(yaml_file, search):
     ("flags", "message"),
     [
         ("--warmup-upates 5", "Unknown flag --warmup-upates. Did you mean '--warmup-updates'?"),
-        ("more-data", "Unexpected argument 'more-data'"),
+        ("--seed 1 more-data", "Unexpected argument 'more-data'"),
         ("--max-tokens", "--max-tokens: expected one argument"),
         ("--max-tokens many", "--max-tokens 'many': should be a valid integer"),
         ("--dropout 1", "--dropout '1': should be less than 1"),

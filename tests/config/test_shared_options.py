@@ -102,5 +102,5 @@ def test_the_options_page_has_every_spelling_and_each_shared_table_once():
     for command in COMMANDS:
         for option in collect_options(import_config(command)).values():
             assert option.flag.hidden or all(f"`{flag}`" in page for flag in option.spellings)
-    for flag in ("--data", "--beam", "--bpe-codes", "--distributed-backend"):
+    for flag in ("--source-lang`, `-s", "--beam", "--bpe-codes", "--distributed-backend"):
         assert page.count(f"\n| `{flag}` ") == 1

@@ -36,7 +36,7 @@ def test_sentences_without_files_give_the_same_summary_and_batches(toy_bin, monk
 
     config = load_config(data=toy_bin, encoder_layers=1)
     expected = describe()
-    dataset = InMemoryDataset(config.data_bin, config.batches)
+    dataset = InMemoryDataset(config.data_bin, config.batches, ["valid"])
     monkeypatch.setattr(mtdist.training.data, "open_dataset", lambda config: dataset)
     assert describe() == expected
 

@@ -99,6 +99,8 @@ class TrainConfig:
     def _check_inputs(self) -> None:
         """Refuse the options for a data-bin with text, and those for text with a data-bin."""
         data, given = self.inputs.data, self.preparation.given_options or ()
+        if self.text.lang_pairs and self.inputs.target_lang and "target_lang" in given:
+            raise ConfigError("Give --lang-pairs, or --source-lang and --target-lang, not both.")
         if data and self.text.corpora:
             raise ConfigError("Give --data or corpora, not both.")
         if not (data or self.text.corpora or self.is_from_text):

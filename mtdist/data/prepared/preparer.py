@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -48,8 +48,11 @@ class Preparer:
     def __init__(self, config: TrainConfig, scratch: ExitStack) -> None:
         self._config, self._cache = config, Cache(config.text.cache.folder)
         self._cache.prune()
-        wanted, text = _list_wanted_pairs(config), config.text
-        opened = [(entry, open_corpus(entry, wanted, text.format)) for entry in config.corpora]
+        text = config.text
+        opened = [
+            (entry, open_corpus(entry, _list_wanted_pairs(config, entry), text.format))
+            for entry in config.corpora
+        ]
         corpora = [corpus for _, found in opened for corpus in found]
         self._parts = [
             TrainingPart(corpus.name, corpus.languages, entry.weight)
@@ -57,7 +60,7 @@ class Preparer:
             for corpus in found
         ]
         held = dict.fromkeys(corpus.languages for corpus in corpora)
-        if text.lang_pairs and (missing := [pair for pair in wanted if pair not in held]):
+        if missing := [pair for pair in text.lang_pairs or () if pair not in map(str, held)]:
             raise DataError(f"--lang-pairs names {missing[0]}, but no training corpus holds it.")
         self.language_pairs = sorted(held)
         # A fault in these small files should not wait for the training text.
@@ -130,15 +133,15 @@ class Preparer:
         return named[: len(valid)], named[len(valid) :]
 
 
-def _list_wanted_pairs(config: TrainConfig) -> Sequence[LanguagePair]:
-    """Return the directions that the flags name. An entry of `corpora` may name its own instead."""
-    source, target = config.inputs.source_lang, config.inputs.target_lang
+def _list_wanted_pairs(config: TrainConfig, entry: CorpusEntry) -> list[LanguagePair]:
+    """Return the directions to look for in a training corpus."""
     if listed := config.text.lang_pairs:
         return [LanguagePair(*pair.split("-")) for pair in dict.fromkeys(listed)]
-    own = [(entry.source or source, entry.target or target) for entry in config.corpora]
-    if not all(map(all, own)):
-        raise ConfigError("Text needs its languages: give -s and -t, or --lang-pairs.")
-    return [LanguagePair(str(source), str(target)) for source, target in dict.fromkeys(own)]
+    source = entry.source or config.inputs.source_lang
+    target = entry.target or config.inputs.target_lang
+    if not (source and target):
+        raise ConfigError(f"Name the languages of {entry.path}, with -s and -t or --lang-pairs.")
+    return [LanguagePair(source, target)]
 
 
 def _hash(content: bytes) -> str:

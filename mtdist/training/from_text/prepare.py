@@ -89,7 +89,7 @@ def prepare_run(config: TrainConfig, placement: Placement, gpus: int) -> TrainCo
         log_data(preparer.text, data)
 
     size = _count_tokens(size, data, choices | given)
-    choices = _choose_training(size, _estimate_hardware(placement, gpus), given, start) | choices
+    choices |= _choose_training(size, _estimate_hardware(placement, gpus), choices | given, start)
     log_choices(choices, is_resumed=bool(stored))
     return apply_choices(config, choices, data.folders)
 
@@ -157,8 +157,9 @@ def _adopt_tokenizer(
     start: StartingModel, language_pairs: Sequence[LanguagePair], given: Values
 ) -> Tokenizer:
     """Return the checkpoint's tokenizer for the languages of this run."""
-    for name in collect_options(SubwordConfig):
-        if name in given and name != "spm_model" and given[name] != start.options.get(name):
+    for name, option in collect_options(SubwordConfig).items():
+        harmless = (None, option.field.default, start.options.get(name))
+        if name != "spm_model" and given.get(name) not in harmless:
             raise ConfigError(
                 f"{to_flag(name)} is for a new vocabulary, but this run takes that of {start.path}."
                 " Drop the flag, or start from scratch in another --save-dir."
