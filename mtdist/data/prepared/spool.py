@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from mtdist.data.prepared.profile import SAMPLE_PAIRS, Profile, build_profile
 from mtdist.data.process_pool import count_cores, map_in_order
 from mtdist.data.readers.corpus import Row, TextCorpus
 
@@ -46,13 +48,21 @@ class SpooledCorpus:
     def __len__(self) -> int:
         return len(self.source.hashes)
 
+    @property
+    def has_both_sides(self) -> Mask:
+        return (self.source.lengths > 0) & (self.target.lengths > 0)
+
+    @cached_property
+    def profile(self) -> Profile:
+        return build_profile(self.sample_rows(self.has_both_sides, SAMPLE_PAIRS))
+
     def read_blocks(self, chosen: Mask) -> Iterator[list[bytes]]:
         """Yield the lines of the chosen pairs, a bounded number at a time."""
-        start = 0
+        start, remaining = 0, np.count_nonzero(chosen)
         with self.file.open("rb") as file:
-            while lines := file.readlines(_BLOCK_BYTES):
+            while remaining and (lines := file.readlines(_BLOCK_BYTES)):
                 indices = np.flatnonzero(chosen[start : start + len(lines)]).tolist()
-                start += len(lines)
+                start, remaining = start + len(lines), remaining - len(indices)
                 if indices:
                     yield [lines[index] for index in indices]
 
@@ -63,10 +73,18 @@ class SpooledCorpus:
 
     def sample_rows(self, among: Mask, count: int) -> list[Row]:
         """Return at most `count` random pairs in their order. The draw is always the same."""
-        candidates, chosen = np.flatnonzero(among), np.zeros(len(self), bool)
-        count = min(count, len(candidates))
-        chosen[np.random.default_rng(0).choice(candidates, count, replace=False)] = True
+        size = np.count_nonzero(among)
+        is_drawn, chosen = np.zeros(size, bool), among.copy()
+        is_drawn[np.random.default_rng(0).choice(size, min(count, size), replace=False)] = True
+        chosen[among] = is_drawn
         return list(self.read_rows(chosen))
+
+    def take_rows(self, indices: Sequence[int]) -> list[Row]:
+        """Return the pairs at a few different indices, in the order given."""
+        chosen = np.zeros(len(self), bool)
+        chosen[list(indices)] = True
+        rows = dict(zip(sorted(indices), self.read_rows(chosen), strict=True))
+        return [rows[index] for index in indices]
 
 
 def spool_corpus(corpus: TextCorpus, file: Path) -> SpooledCorpus:
