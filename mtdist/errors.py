@@ -30,6 +30,12 @@ class ClusterError(MtdistError):
     exit_code = 4
 
 
+class OutdatedChoicesError(MtdistError):
+    """A run from text must be prepared again. `train` does that, so no caller sees this error."""
+
+    exit_code = 75  # EX_TEMPFAIL
+
+
 class InterruptError(MtdistError):
     """A signal stopped the run."""
 
@@ -42,8 +48,8 @@ def rebuild_error(exit_code: int, message: str) -> MtdistError:
     """Rebuild an error that crossed a process boundary as its exit code and message."""
     if exit_code > 128:
         return InterruptError(message, exit_code - 128)
-    kinds = {kind.exit_code: kind for kind in (ConfigError, DataError, ClusterError)}
-    return kinds.get(exit_code, MtdistError)(message)
+    kinds = (ConfigError, DataError, ClusterError, OutdatedChoicesError)
+    return {kind.exit_code: kind for kind in kinds}.get(exit_code, MtdistError)(message)
 
 
 def describe_os_error(error: OSError) -> str:

@@ -13,14 +13,35 @@ from mtdist.config.sections.cluster import ClusterConfig
 from mtdist.version import __version__
 
 
+@dataclass(frozen=True, repr=False)
+class TextInputs:
+    """These values stand for the text and the flags that one node of a run from text was given."""
+
+    facts: Mapping[str, str]
+    """Named values that must be equal on every node. They are shown if they differ."""
+    digest: bytes
+    """The hash of the training text, which admits a node if no token is set."""
+    proof: str
+    """A hash of the validation and test text too. Without the token, only a node that sends this
+    hash gets any file. node0 never sends or logs it."""
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return {"mtdist version": __version__, "job": "training from text", **self.facts}
+
+
 @dataclass(frozen=True)
 class JoinData:
-    """This is what node0 sends to a machine that runs `mtdist join`."""
+    """This is what node0 sends to a node that runs `mtdist join`, or that trains from text."""
 
     options: Values
-    """The option values that are sent in place of the job's own."""
+    """The option values that another node may take."""
     folders: Sequence[Sequence[Path]]
     """The files of each folder that the job reads."""
+    choices: Values | None = None
+    """The options that node0 has chosen, in a run from text."""
+    inputs: TextInputs | None = None
+    """What node0 has made the choices and the files from."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +61,7 @@ class Job:
     environment: Mapping[str, str] = field(default_factory=dict)
     """Defaults for the workers' environment variables."""
     join_data: JoinData | None = None
-    """The data for `mtdist join`, or None if the job cannot be joined that way."""
+    """What other nodes can fetch, or None if the job has nothing to offer."""
     on_status: Callable[[Values | None], None] = lambda status: None
     """A callback for the status of this node's first worker, which is None once that has ended.
     The callback must not block."""

@@ -19,13 +19,12 @@ from mtdist.cluster.net.channel import Channel
 from mtdist.cluster.net.interfaces import LOOPBACK, choose_interface
 from mtdist.cluster.net.messages import MAX_MESSAGE_BYTES, Assignment, Exit
 from mtdist.cluster.net.rendezvous import connect_to_node0, listen
-from mtdist.cluster.signals import describe_signalled_node, list_stop_signals
+from mtdist.cluster.signals import SIGNAL_POLL_SECONDS, describe_signalled_node, list_stop_signals
 from mtdist.cluster.supervisor.supervisor import Supervisor
 from mtdist.errors import InterruptError, rebuild_error
 
 logger = logging.getLogger(__name__)
 
-_SIGNAL_POLL_SECONDS = 0.1
 _DUPLICATE_SIGNAL_SECONDS = 0.5
 
 
@@ -52,8 +51,7 @@ def launch(job: Job) -> str:
         ThreadPoolExecutor(1) as thread,
     ):
         running = thread.submit(run_loop)
-        # Handlers run only when this thread wakes, and the kernel may hand a signal to another.
-        while not wait([running], _SIGNAL_POLL_SECONDS).done:
+        while not wait([running], SIGNAL_POLL_SECONDS).done:
             pass
     decision = running.result()
     if decision.exit_code:

@@ -2,6 +2,10 @@
 
 import signal
 
+SIGNAL_POLL_SECONDS = 0.1
+"""How often a waiting main thread must wake. Handlers run only then, and the kernel may hand a
+signal to another thread."""
+
 
 def list_stop_signals() -> list[signal.Signals]:
     """Return the signals that ask a run to save and stop. Under nohup, SIGHUP is not one."""

@@ -7,6 +7,7 @@ import logging
 import random
 import re
 from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 
 import pytest
 
@@ -14,18 +15,21 @@ from mtdist import ClusterError, DataError
 from mtdist.cluster.coordinator import connection_limits, membership
 from mtdist.cluster.coordinator.acceptor import ConnectionAcceptor
 from mtdist.cluster.coordinator.membership import Membership
-from mtdist.cluster.job import Job, JoinData
+from mtdist.cluster.job import Job, JoinData, TextInputs
 from mtdist.cluster.net import handshake, messages
 from mtdist.cluster.net.channel import Channel
 from mtdist.cluster.net.handshake import Credentials
-from mtdist.cluster.net.messages import Exit, Hello, JoinRequest, Offer
+from mtdist.cluster.net.messages import DataRequest, Exit, Hello, JoinRequest, Offer
 from mtdist.cluster.net.rendezvous import connect_to_node0
 from mtdist.cluster.placement import Placement
 from mtdist.cluster.supervisor.join_client import request_join
 from mtdist.config.sections.cluster import Address, ClusterConfig
+from mtdist.config.sections.corpora import CacheConfig
+from mtdist.training.from_text.other_nodes import make_folder_for_copies
 
 DIGEST = (b"the digest of the text", b"the digest of the ids")
 CONFIG = ClusterConfig(rendezvous_timeout=60, peer_timeout=60)
+INPUTS = TextInputs({"--valid-file": "40 pairs"}, DIGEST[0], "the hash of all the text")
 CHUNK = messages.MAX_CHUNK_BYTES
 FORGERY = "\x1b[31mred\x9b0m\r\nFORGED\u2028LINE"
 
@@ -36,7 +40,7 @@ class Node0:
     def __init__(self, port):
         self.address = Address("127.0.0.1", port)
         placement = Placement(2, range(1), 2, self.address)
-        join_data = JoinData({}, [[]])
+        join_data = JoinData({}, [[]], inputs=INPUTS)
         self.job = Job("job", CONFIG, CONFIG, placement, data_digest=DIGEST, join_data=join_data)
         self.membership = Membership(self.job)
         self.acceptor = ConnectionAcceptor(self.job, self.membership)
@@ -48,6 +52,10 @@ class Node0:
             return await channel.receive()
         finally:
             await channel.close()
+
+    async def join(self, cache_dir):
+        make_folder = partial(make_folder_for_copies, CacheConfig(cache_dir=cache_dir))
+        return await asyncio.to_thread(request_join, self.address, CONFIG, make_folder, 1)
 
     async def send_bytes(self, data):
         """Send `data`, and return all that node0 answers before it closes the connection."""
@@ -144,6 +152,38 @@ def test_the_data_is_handed_only_to_the_token_that_node0_shows():
     assert against_node0(scenario) != against_node0(scenario)
 
 
+@pytest.mark.parametrize(
+    ("facts", "proof", "reason"),
+    [
+        ({"--valid-file": "none"}, INPUTS.proof, "40 pairs on rank 0, none on rank 1"),
+        ({}, "a güess", "does not hold all of rank 0's text"),
+    ],
+)
+def test_the_training_text_alone_fetches_no_validation_text(facts, proof, reason):
+    async def scenario(node0):
+        request = DataRequest(rank=1, identity=INPUTS.identity, proof=INPUTS.proof)
+        assert isinstance(await node0.ask(Credentials(DIGEST, ""), request), Offer)
+        request = DataRequest(rank=1, identity=INPUTS.identity | facts, proof=proof)
+        return (await node0.ask(Credentials(DIGEST, ""), request)).reason
+
+    refusal = against_node0(scenario)
+    assert reason in refusal
+    assert INPUTS.proof not in refusal
+
+
+def test_a_folder_of_more_files_than_one_message_can_list_arrives_whole(monkeypatch, tmp_path):
+    monkeypatch.setenv("MTDIST_TOKEN", "sesame")
+    paths = [tmp_path / f"{number:0200}" for number in range(4 * 64)]
+    for path in paths:
+        path.touch()
+
+    async def scenario(node0):
+        node0.job.join_data.folders[0].extend(paths)
+        return (await node0.join(tmp_path)).folders[0]
+
+    assert len(list(against_node0(scenario).glob("0*"))) == len(paths)
+
+
 def test_a_join_that_failed_can_be_repeated_although_its_rank_is_still_reserved(
     monkeypatch, tmp_path
 ):
@@ -151,7 +191,7 @@ def test_a_join_that_failed_can_be_repeated_although_its_rank_is_still_reserved(
     monkeypatch.setattr(membership, "_RESERVATION_SECONDS", 1)
 
     async def scenario(node0):
-        return [(await request_join(node0.address, CONFIG, tmp_path, 1)).grant for _ in range(2)]
+        return [(await node0.join(tmp_path)).grant for _ in range(2)]
 
     assert [grant.first_rank for grant in against_node0(scenario)] == [1, 1]
 
@@ -161,7 +201,7 @@ def test_a_joining_node_is_told_that_node0s_files_are_gone(monkeypatch, tmp_path
 
     async def scenario(node0):
         node0.job.join_data.folders[0].append(tmp_path / "train.bin")
-        await request_join(node0.address, CONFIG, tmp_path, 1)
+        await node0.join(tmp_path)
 
     with pytest.raises(ClusterError, match=r"node0 cannot read its data: .*train\.bin"):
         against_node0(scenario)
@@ -175,10 +215,10 @@ def join_twice(folder, contents, change):
 
     async def scenario(node0):
         node0.job.join_data.folders[0].extend(paths)
-        (copy,) = (await request_join(node0.address, CONFIG, folder / "first", 1)).folders
+        (copy,) = (await node0.join(folder / "first")).folders
         assert [(copy / path.name).read_bytes() for path in paths] == contents
         change(paths[0])
-        await request_join(node0.address, CONFIG, folder / "second", 1)
+        await node0.join(folder / "second")
 
     against_node0(scenario)
 

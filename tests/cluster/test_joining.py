@@ -29,14 +29,14 @@ def token_shown_by(node0, runs):
 
 
 def test_the_command_that_node0_shows_trains_and_caches_the_data_privately(runs, unbroken):
-    (runs.folder / "cache" / "data").mkdir(parents=True, mode=0o755)
+    (cache := runs.folder / "cache" / "text").mkdir(parents=True, mode=0o755)
     node0 = runs.node(0, "--max-update", 8)
     joined, _ = finish([join(runs, env=token_shown_by(node0, runs)), node0])
     assert "0 of 12 files are cached" in joined.stdout
     assert "(100%" in joined.stdout
-    assert not any(path.stat().st_mode & 0o077 for path in (runs.folder / "cache").rglob("*"))
+    (folder,) = cache.iterdir()
+    assert not any(path.stat().st_mode & 0o077 for path in (cache, folder, *folder.glob("[!.]*")))
 
-    (folder,) = (runs.folder / "cache" / "data").iterdir()
     (folder / "train.en-xx.en.bin").write_bytes(b"spoilt")
     joined, node0 = finish([join(runs), runs.node(0, env=TOKEN)])
     assert "11 of 12 files are cached" in joined.stdout
@@ -163,7 +163,8 @@ def offered(name, content=b"data", size=None):
 
 
 def written_files(runs):
-    return [p for p in runs.folder.rglob("*") if p.is_file() and not p.name.startswith("process")]
+    bookkeeping = ("process", ".lock", ".sizes")
+    return [p for p in runs.folder.rglob("*") if p.is_file() and not p.name.startswith(bookkeeping)]
 
 
 @pytest.mark.parametrize("name", ["../../outside", "{folder}/outside", "..", "a\\..\\b"])

@@ -1,7 +1,9 @@
 """This module authenticates each new connection to node0, and then dispatches it."""
 
 import asyncio
+import hmac
 import logging
+from collections.abc import Mapping
 
 from mtdist.cluster.coordinator.connection_limits import ConnectionLimiter
 from mtdist.cluster.coordinator.join_server import JoinServer
@@ -9,9 +11,9 @@ from mtdist.cluster.coordinator.membership import Membership
 from mtdist.cluster.job import Job
 from mtdist.cluster.net.channel import Channel, ChannelLostError
 from mtdist.cluster.net.handshake import AuthenticatedPeer, authenticate_peer
-from mtdist.cluster.net.messages import Exit, Hello, JoinRequest
+from mtdist.cluster.net.messages import DataRequest, Exit, Hello, JoinRequest
 from mtdist.cluster.net.path_check import check_path
-from mtdist.errors import ClusterError, MtdistError
+from mtdist.errors import ClusterError, MtdistError, OutdatedChoicesError
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +21,7 @@ _MAX_DIFFERENCES_SHOWN = 20
 
 
 class ConnectionAcceptor:
-    """The acceptor passes a supervisor to `Membership`, and `mtdist join` to `JoinServer`."""
+    """The acceptor passes a supervisor to `Membership`, and a request for data to `JoinServer`."""
 
     def __init__(self, job: Job, membership: Membership) -> None:
         self._job, self._membership = job, membership
@@ -62,32 +64,51 @@ class ConnectionAcceptor:
             if not peer.is_returning:
                 await check_path(channel, config.socket_ifname, is_node0=True)
             async with asyncio.timeout(config.peer_timeout):
-                request = await channel.expect(Hello, JoinRequest)
+                request = await channel.expect(Hello, JoinRequest, DataRequest)
             if isinstance(request, Hello):
-                self._require_same_job(request, channel)
+                self._require_same_job(request, channel, is_returning=peer.is_returning)
                 self._membership.ranks_with_gpu |= request.ranks_with_gpu
                 await self._membership.serve_member(request.rank, channel)
                 return
+            if isinstance(request, DataRequest):
+                self._require_same_inputs(request, channel)
         except MtdistError as error:
             channel.send(Exit(exit_code=error.exit_code, reason=str(error)))
-            if self._membership.has_started:
-                raise  # a running job continues without this peer
+            if self._membership.has_started or isinstance(error, OutdatedChoicesError):
+                raise  # the job continues without this peer, or waits for it
             self._membership.fail(error)
             return
         await self._join_server.serve(request, channel, has_token=peer.has_token)
 
-    def _require_same_job(self, hello: Hello, channel: Channel) -> None:
-        ours, theirs = Hello(rank=0, identity=self._job.identity).identity, hello.identity
-        # Another version or command causes many other differences, so report it alone.
-        for names in (["mtdist version", "job"], {**ours, **theirs}):
-            if differences := [name for name in names if ours.get(name) != theirs.get(name)]:
-                lines = [
-                    f"  {name}: {ours.get(name)} on rank 0, {theirs.get(name)} on rank {hello.rank}"
-                    for name in differences[:_MAX_DIFFERENCES_SHOWN]
-                ]
-                heading = f"Rank {hello.rank} at {channel.peer_host} differs from rank 0:"
-                remedy = "Give every node the same flags, data and version of mtdist."
-                raise ClusterError("\n".join([heading, *lines, remedy]))
+    def _require_same_job(self, hello: Hello, channel: Channel, *, is_returning: bool) -> None:
+        join_data, ours = self._job.join_data, Hello(rank=0, identity=self._job.identity).identity
+        if is_returning and join_data and join_data.choices and hello.identity != ours:
+            raise OutdatedChoicesError("node0 has come back with other options or data.")
+        _require_equal(ours, hello, channel)
+
+    def _require_same_inputs(self, request: DataRequest, channel: Channel) -> None:
+        inputs = self._job.join_data and self._job.join_data.inputs
+        identity = inputs.identity if inputs else self._job.identity
+        _require_equal(Hello(rank=0, identity=identity).identity, request, channel)
+        if not (inputs and hmac.compare_digest(request.proof.encode(), inputs.proof.encode())):
+            raise ClusterError(
+                f"Rank {request.rank} at {channel.peer_host} does not hold all of rank 0's text."
+            )
+
+
+def _require_equal(ours: Mapping[str, str], request: Hello | DataRequest, channel: Channel) -> None:
+    rank, theirs = request.rank, request.identity
+    # Another version or command causes many other differences, so report it alone.
+    for names in (["mtdist version", "job"], {**ours, **theirs}):
+        if differences := [name for name in names if ours.get(name) != theirs.get(name)]:
+            lines = [
+                f"  {name}: {ours.get(name, 'not set')} on rank 0, "
+                f"{theirs.get(name, 'not set')} on rank {rank}"
+                for name in differences[:_MAX_DIFFERENCES_SHOWN]
+            ]
+            heading = f"Rank {rank} at {channel.peer_host} differs from rank 0:"
+            remedy = "Give every node the same flags, data and version of mtdist."
+            raise ClusterError("\n".join([heading, *lines, remedy]))
 
 
 def _describe_error(error: Exception) -> str:

@@ -19,6 +19,7 @@ from mtdist.errors import ClusterError
 
 A = TypeVar("A")
 B = TypeVar("B")
+C = TypeVar("C")
 
 _HEARTBEATS_PER_TIMEOUT = 5
 # A node that is still joining does not know the job's peer timeout.
@@ -72,6 +73,8 @@ class Channel:
     async def expect(self, kind: type[A], /) -> A: ...
     @overload
     async def expect(self, kind: type[A], other: type[B], /) -> A | B: ...
+    @overload
+    async def expect(self, kind: type[A], second: type[B], third: type[C], /) -> A | B | C: ...
     async def expect(self, *kinds: type) -> object:
         """Return the next message, which must be of one of these kinds.
 

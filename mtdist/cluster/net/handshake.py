@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from mtdist.cluster.net.channel import Channel, ProtocolError
-from mtdist.cluster.net.messages import Exit, Greeting, Proof
+from mtdist.cluster.net.messages import Exit, Greeting, Preparing, Proof
 from mtdist.errors import ClusterError
 
 T = TypeVar("T", Greeting, Proof)
@@ -27,6 +27,10 @@ JOIN_NEEDS_TOKEN = (
 # Each side signs its own label, so that its proof cannot be sent back to it. With other labels,
 # two versions of mtdist would report a wrong secret instead of their versions.
 _PEER_LABEL, _NODE0_LABEL = "newcomer", "node0"
+
+
+class StillPreparingError(Exception):
+    """Node0 is running, but admits nobody until it has prepared its text."""
 
 
 def read_user_token() -> str:
@@ -68,7 +72,10 @@ async def authenticate_to_node0(
     """Prove this node's secret to node0, and check node0's proof in return."""
     mine, keys = Greeting(nonce=secrets.token_hex(16), is_returning=is_returning), credentials.keys
     channel.send(mine)
-    theirs = await _expect_without_quoting(channel, Greeting)
+    if isinstance(theirs := await channel.receive(), Preparing):
+        raise StillPreparingError
+    if not isinstance(theirs, Greeting):
+        raise ProtocolError
     channel.send(_make_proof(keys, _PEER_LABEL, mine, theirs))
     answer = await channel.receive()
     if not (
@@ -115,8 +122,8 @@ def _explain_refusal(credentials: Credentials) -> str:
     if credentials.data_digest:
         return (
             f"This node's training data or {TOKEN_VARIABLE} differs from rank 0's.\nGive every "
-            "node the same command, data-bin, --train-subset and version of mtdist. If node0 has "
-            "a token, set it here too."
+            "node the same command, data, languages and version of mtdist. If node0 has a token, "
+            "set it here too."
         )
     return f"Rank 0 runs another command, or has an {TOKEN_VARIABLE} that is not set here."
 

@@ -65,6 +65,12 @@ class Heartbeat(_Message):
     kind: Literal["heartbeat"] = "heartbeat"
 
 
+class Preparing(_Message):
+    """Node0 answers each connection with this alone, until it has prepared its text."""
+
+    kind: Literal["preparing"] = "preparing"
+
+
 # A new connection starts with the next four messages, in this order. Each fits in one small packet,
 # so that it arrives even over a path that drops large packets. Nodes compare their versions only in
 # `Hello` or `JoinRequest`, so a change to those or to these four hides a version mismatch.
@@ -110,7 +116,7 @@ class PathResult(_Message):
     fault: PathFault | None
 
 
-# `mtdist join` continues with these messages.
+# A node that fetches node0's data continues with these messages.
 
 
 class JoinRequest(_Message):
@@ -118,6 +124,16 @@ class JoinRequest(_Message):
 
     kind: Literal["join"] = "join"
     version: ShortText
+
+
+class DataRequest(_Message):
+    """A node with its own rank and its own copy of the text asks for what node0 has prepared."""
+
+    kind: Literal["data"] = "data"
+    rank: int
+    identity: dict[Line, Line]
+    proof: ShortText
+    """These two come from the node's `TextInputs`."""
 
 
 class OfferedFile(_Message):
@@ -137,6 +153,8 @@ class Offer(_Message):
 
     kind: Literal["offer"] = "offer"
     options: dict[str, Any]
+    choices: dict[str, Any] | None = None
+    """The options that node0 has chosen, or None if the data is a data-bin."""
     folders: PositiveInt
     admits_by_data: bool = False
     """Whether node0 generated its token, in which case a node with the data needs no token."""
@@ -147,6 +165,8 @@ class Listing(_Message):
 
     kind: Literal["listing"] = "listing"
     files: list[OfferedFile]
+    has_more: bool = False
+    """Whether the list continues in the next message."""
 
 
 class Fetch(_Message):
@@ -336,11 +356,13 @@ class Exit(_Message):
 
 Message: TypeAlias = (
     Heartbeat
+    | Preparing
     | Greeting
     | Proof
     | Endpoint
     | PathResult
     | JoinRequest
+    | DataRequest
     | Offer
     | Listing
     | Fetched

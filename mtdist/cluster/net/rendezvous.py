@@ -6,13 +6,16 @@ import ipaddress
 import logging
 import os
 import socket
+import threading
 import time
+from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from mtdist.cluster.net.channel import Channel, ChannelLostError, ProtocolError
-from mtdist.cluster.net.handshake import Credentials, authenticate_to_node0
+from mtdist.cluster.net.handshake import Credentials, StillPreparingError, authenticate_to_node0
 from mtdist.cluster.net.interfaces import LOOPBACK, describe_interfaces, open_listener
-from mtdist.cluster.net.messages import MAX_MESSAGE_BYTES
+from mtdist.cluster.net.messages import MAX_MESSAGE_BYTES, Preparing, encode
 from mtdist.cluster.net.path_check import check_path
 from mtdist.config.sections.cluster import Address, ClusterConfig
 from mtdist.errors import ClusterError
@@ -21,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 5
 _RETRY_SECONDS = 0.25
+_MAX_ANSWERED_CONNECTIONS = 64
 
 
 def listen(address: Address) -> socket.socket:
@@ -47,6 +51,24 @@ def listen(address: Address) -> socket.socket:
         ) from None
 
 
+@contextmanager
+def announce_preparation(address: Address) -> Iterator[None]:
+    """Tell whoever connects during the block that node0 is busy, so that no node gives up on it.
+
+    A wrong address or a port that is taken is then also reported before the work, and not after.
+    """
+    is_over = threading.Event()
+    with listen(address) as listener:
+        listener.settimeout(_RETRY_SECONDS)
+        thread = threading.Thread(target=_answer_until, args=(is_over, listener), daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join()
+
+
 async def connect_to_node0(
     address: Address,
     config: ClusterConfig,
@@ -57,9 +79,11 @@ async def connect_to_node0(
 ) -> Channel:
     """Retry until node0 answers, and return a channel that has passed the handshake.
 
-    `advice` is added to the log lines about the wait. `is_returning` skips the path check.
+    `advice` is added to the log lines about the wait. `is_returning` skips the path check. The
+    timeout does not count the time in which node0 prepares its text.
     """
-    started, reminders = time.monotonic(), schedule_reminders()
+    started = last_answer = time.monotonic()
+    reminders, was_preparing = schedule_reminders(), False
     next_reminder = next(reminders)
     while True:
         try:
@@ -69,18 +93,21 @@ async def connect_to_node0(
                 f"The program at {address} is not mtdist's rank 0. "
                 "Check the address, or choose another port."
             ) from None
+        except StillPreparingError:
+            last_answer, is_preparing = time.monotonic(), True
+            cause = "it is preparing the text"
         except (OSError, ChannelLostError) as error:
-            cause = _describe_error(error)
-        waited = time.monotonic() - started
-        if waited >= config.rendezvous_timeout:
+            cause, is_preparing = _describe_error(error), False
+        if time.monotonic() - last_answer >= config.rendezvous_timeout:
             raise ClusterError(
                 f"Rank 0 did not answer at {address} within {config.rendezvous_timeout:g} s "
                 f"({cause}).\nCheck that node0 is running, that this is its address, and that no "
                 "firewall blocks the port. --rendezvous-timeout sets the wait."
             )
-        if waited >= next_reminder:
-            logger.info(f"waiting for rank 0 at {address} ({cause}). {advice}".strip())
-            next_reminder = next(reminders)
+        if time.monotonic() - started >= next_reminder or (is_preparing and not was_preparing):
+            remedy = "" if is_preparing else advice
+            logger.info(f"waiting for rank 0 at {address} ({cause}). {remedy}".strip())
+            next_reminder, was_preparing = next(reminders), was_preparing or is_preparing
         await asyncio.sleep(_RETRY_SECONDS)
 
 
@@ -90,6 +117,19 @@ def schedule_reminders() -> Iterator[float]:
     while True:
         yield seconds
         seconds += min(max(seconds, 10), 120)
+
+
+def _answer_until(is_over: threading.Event, listener: socket.socket) -> None:
+    # Closing with the peer's greeting unread would reset the connection, and may lose the answer.
+    answered: deque[socket.socket] = deque()
+    while not is_over.is_set():
+        with suppress(OSError):
+            answered.append(listener.accept()[0])
+            answered[-1].sendall(encode(Preparing()))
+        if len(answered) > _MAX_ANSWERED_CONNECTIONS:
+            answered.popleft().close()
+    for connection in answered:
+        connection.close()
 
 
 async def _connect_once(

@@ -8,16 +8,16 @@ from dataclasses import replace
 
 from mtdist.checkpoint.locks import lock_save_dir
 from mtdist.checkpoint.names import has_any_checkpoint, has_last_checkpoint
-from mtdist.cluster.job import Job, JoinData
+from mtdist.cluster.job import Job, TextInputs
 from mtdist.cluster.launcher import launch
 from mtdist.cluster.net.handshake import read_user_token
-from mtdist.cluster.placement import count_gpus, place_ranks
+from mtdist.cluster.placement import Placement, count_gpus, place_ranks
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.sections.logging import LogConfig
 from mtdist.errors import ConfigError
 from mtdist.logs import log_to
 from mtdist.training.data import TrainingData
-from mtdist.training.from_text.prepare import prepare_run
+from mtdist.training.from_text.other_nodes import make_join_data, prepare_and_launch
 from mtdist.training.reports.status_outputs import require_replaceable_status_file, show_status
 from mtdist.training.saving.restore_file import make_missing_file_error
 
@@ -43,8 +43,10 @@ def train(config: TrainConfig) -> None:
     if 0 in placement.local_ranks:
         _require_dashboard_libraries(config.log)
         _check_restore_file(config, is_only_node=len(placement.local_ranks) == placement.world_size)
-    if config.is_from_text and not config.preparation.prepared_folders:
-        config = prepare_run(config, placement, gpus)
+    return prepare_and_launch(config, placement, gpus, _launch)
+
+
+def _launch(config: TrainConfig, placement: Placement, inputs: TextInputs | None) -> None:
     save_dir = config.checkpoints.save_dir
     is_save_dir_read_only = config.checkpoints.no_save and has_any_checkpoint(save_dir)
     if is_save_dir_read_only:
@@ -74,7 +76,7 @@ def train(config: TrainConfig) -> None:
             facts=summary.facts,
             data_digest=summary.digest,
             environment=_WORKER_ENVIRONMENT,
-            join_data=JoinData(summary.languages, summary.files),
+            join_data=make_join_data(config, summary, inputs),
             on_status=on_status,
         )
         launch(job)

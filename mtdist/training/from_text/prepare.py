@@ -19,8 +19,7 @@ from mtdist.config.choices import (
     keep_stored_choices,
 )
 from mtdist.config.commands.train import TrainConfig
-from mtdist.config.options import Values, build, collect_options, flatten, to_flag
-from mtdist.config.presets import apply_preset
+from mtdist.config.options import Values, build, collect_options, to_flag
 from mtdist.config.sections.corpora import CorporaConfig
 from mtdist.config.sections.tokenizer import SubwordConfig
 from mtdist.data.mixture import compute_repeats
@@ -30,6 +29,7 @@ from mtdist.errors import ConfigError, DataError
 from mtdist.terminal import enable_progress_bars
 from mtdist.text.placeholders import has_placeholders
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
+from mtdist.training.from_text.node_config import apply_choices, get_given_options
 from mtdist.training.from_text.tables import log_choices, log_data
 
 logger = logging.getLogger(__name__)
@@ -92,19 +92,6 @@ def prepare_run(config: TrainConfig, placement: Placement, gpus: int) -> TrainCo
     choices |= _choose_training(size, _estimate_hardware(placement, gpus), choices | given, start)
     log_choices(choices, is_resumed=bool(stored))
     return apply_choices(config, choices, data.folders)
-
-
-def get_given_options(config: TrainConfig) -> Values:
-    """Return the values that the user has set."""
-    values = flatten(config)
-    return {name: values[name] for name in config.preparation.given_options or ()}
-
-
-def apply_choices(config: TrainConfig, choices: Values, folders: Sequence[Path]) -> TrainConfig:
-    """Return the config of a node whose data lies in `folders`. The node's own options win."""
-    given = get_given_options(config)
-    record = {"given_options": list(given), "choices": choices, "prepared_folders": folders}
-    return build(TrainConfig, apply_preset(choices | given) | record)
 
 
 def _count_tokens(size: CorpusSize, data: PreparedData, options: Values) -> CorpusSize:
