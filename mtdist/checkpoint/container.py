@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from mtdist.checkpoint.file_types import is_pickled
 from mtdist.checkpoint.migration import upgrade_header
 from mtdist.config.options import Values
 from mtdist.errors import DataError
@@ -106,14 +107,6 @@ def open_container(path: Path) -> Iterator[Container]:
         raise DataError(f"Cannot read the checkpoint {path}: {error.strerror or error}.") from None
     except SafetensorError as error:
         raise DamagedCheckpointError(path, error) from None
-
-
-def is_pickled(path: Path) -> bool:
-    """Return whether `torch.save` wrote the file, as it writes fairseq's checkpoints."""
-    with path.open("rb") as file:
-        head = file.read(9)
-    is_safetensors = head[8:] == b"{"
-    return not is_safetensors and head.startswith((b"PK\x03\x04", b"\x80\x02"))
 
 
 def _compute_crc32(tensor: Tensor) -> int:

@@ -103,7 +103,9 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path, options: Values | None 
     write_container(path, *serialize_checkpoint(checkpoint, options))
 
 
-def read_checkpoint(path: Path, *, for_training: bool = False) -> Checkpoint:
+def read_checkpoint(
+    path: Path, *, for_training: bool = False, with_weights: bool = True
+) -> Checkpoint:
     """Read and verify the model and the tokenizer, and with `for_training` the resume state."""
     with open_container(path) as file:
         manifest, names = file.manifest, file.tensor_names
@@ -111,6 +113,8 @@ def read_checkpoint(path: Path, *, for_training: bool = False) -> Checkpoint:
             manifest = manifest | {"run": None}
             names = [name for name in names if not name.startswith("optimizer.")]
         _require_known_layout(manifest, names, path)
+        if not with_weights:
+            names = [name for name in names if not name.startswith("model.")]
         tensors = {name: file.read_tensor(name) for name in names}
     return deserialize_checkpoint(manifest, tensors, path)
 
@@ -133,6 +137,12 @@ def read_training_options(path: Path) -> Values:
     """Read the options of the run that trained the model, from the header alone."""
     with open_container(path) as file:
         return dict(file.manifest["options"])
+
+
+def read_train_state_values(path: Path) -> Values:
+    """Read the training state from the header alone. It is empty if the model has no run."""
+    with open_container(path) as file:
+        return dict(run["train_state"]) if (run := file.manifest["run"]) else {}
 
 
 def is_average(path: Path) -> bool:

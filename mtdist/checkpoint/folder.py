@@ -12,7 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-from mtdist.checkpoint.container import DamagedCheckpointError, is_pickled
+from mtdist.checkpoint.container import DamagedCheckpointError
 from mtdist.checkpoint.file import (
     Checkpoint,
     CheckpointSummary,
@@ -20,6 +20,7 @@ from mtdist.checkpoint.file import (
     verify_checkpoint,
     write_checkpoint,
 )
+from mtdist.checkpoint.file_types import is_pickled
 from mtdist.checkpoint.names import LAST, LOCK, PREVIOUS, choose_writable_path, is_managed
 from mtdist.checkpoint.retention import supersedes
 from mtdist.errors import DataError, describe_os_error

@@ -45,6 +45,16 @@ def load_models(path: Path, data_config: DataConfig, device_config: DeviceConfig
     return LoadedModels(Ensemble(models), tokenizer, data_bin)
 
 
+def read_model_tokenizer(path: Path, data_config: DataConfig) -> Tokenizer:
+    """Return the tokenizer that `load_models` would, after the same checks but with no weights."""
+    first, *others = _split_at_colons(path)
+    languages = data_config.source_lang, data_config.target_lang
+    checkpoint, _ = load_with_data(first, data_config.data, *languages, with_weights=False)
+    for other in others:
+        load_checkpoint(other, checkpoint.tokenizer, with_weights=False)
+    return checkpoint.tokenizer
+
+
 def list_model_folders(path: Path, data: Path | None) -> list[Path]:
     """Return the folders that may hold a model's dictionaries and its subword model."""
     data_folders = DataBinConfig(data=data).shards if data else []

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from mtdist.checkpoint.container import is_pickled
 from mtdist.checkpoint.file import Checkpoint, read_checkpoint, read_training_options
+from mtdist.checkpoint.file_types import is_pickled
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import Values
 from mtdist.config.sections.data import DataBinConfig
@@ -17,22 +17,24 @@ from mtdist.text.tokenizer import Tokenizer
 
 
 def load_checkpoint(
-    path: Path, tokenizer: Tokenizer | None = None, *, languages: Languages = (None, None)
+    path: Path,
+    tokenizer: Tokenizer | None = None,
+    *,
+    languages: Languages = (None, None),
+    with_weights: bool = True,
 ) -> Checkpoint:
     """Load the model and its tokenizer, without the resume state.
 
     `tokenizer` is the data's, and must fit the model. mtdist's files keep their own tokenizer.
     fairseq's have none, so they take this one, or else the dictionaries of `languages` in the
-    file's folder.
+    file's folder. Without `with_weights`, the weights may be left out.
     """
     if is_fairseq_file(path):
-        return FairseqFile(path).to_checkpoint(tokenizer, path.parent, languages)
-    checkpoint = read_checkpoint(path)
+        checkpoint = FairseqFile(path).to_checkpoint(tokenizer, path.parent, languages)
+    else:
+        checkpoint = read_checkpoint(path, with_weights=with_weights)
     own = checkpoint.tokenizer
-    if not any(
-        all(asked in (None, code) for asked, code in zip(languages, pair, strict=True))
-        for pair in own.language_pairs
-    ):
+    if not own.list_directions(*languages):
         raise DataError(
             f"{path} translates {own.languages}. Check --source-lang and --target-lang."
         )
@@ -42,7 +44,12 @@ def load_checkpoint(
 
 
 def load_with_data(
-    path: Path, data: Path | None, source: str | None, target: str | None
+    path: Path,
+    data: Path | None,
+    source: str | None,
+    target: str | None,
+    *,
+    with_weights: bool = True,
 ) -> tuple[Checkpoint, DataBin | None]:
     """Load a model, and the data-bin if one is named, and check that the two have the same ids.
 
@@ -55,12 +62,17 @@ def load_with_data(
         folder = file.find_dictionary_folder(config.shards[0] if config else None, (source, target))
         checkpoint = file.to_checkpoint(None, folder, (source, target))
     else:
-        checkpoint = load_checkpoint(path, languages=(None, None) if config else (source, target))
+        languages = (None, None) if config else (source, target)
+        checkpoint = load_checkpoint(path, languages=languages, with_weights=with_weights)
     if config is None:
         return checkpoint, None
     own = checkpoint.tokenizer
-    data_bin = DataBin(config, model_tokenizer=own)
-    own.require_same_ids(data_bin.tokenizer, path)
+    # A data-bin has one direction, which must be asked for if the model has several.
+    directed = own
+    if len(own.language_pairs) > 1:
+        directed = own.with_languages([own.choose_direction(source, target)])
+    data_bin = DataBin(config, model_tokenizer=directed)
+    directed.require_same_ids(data_bin.tokenizer, path)
     return replace(checkpoint, tokenizer=own.with_subword_models_of(data_bin.tokenizer)), data_bin
 
 

@@ -39,6 +39,7 @@ class Dictionary:
         max_size: int = -1,
         padding_factor: int = 8,
         required: Container[str] = (),
+        min_fillers: int = 0,
     ) -> "Dictionary":
         """Order symbols by falling count, then by code point, and pad the size as fairseq does.
 
@@ -52,7 +53,8 @@ class Dictionary:
             del entries[max(0, max_size - len(SPECIAL_SYMBOLS) - len(kept)) :]
         if kept:
             entries = sorted(entries + kept, key=_rank_by_count)
-        missing = -(len(SPECIAL_SYMBOLS) + len(entries)) % max(1, padding_factor)
+        size = len(SPECIAL_SYMBOLS) + len(entries) + min_fillers
+        missing = min_fillers + -size % max(1, padding_factor)
         taken = {symbol for symbol, _ in entries if symbol.startswith(_FILLER)}
         fillers = (f"{_FILLER}{index:04d}" for index in itertools.count())
         unused = (filler for filler in fillers if filler not in taken)

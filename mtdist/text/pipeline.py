@@ -10,6 +10,7 @@ from functools import cached_property
 from mtdist.config.sections.tokenizer import TokenizerConfig
 from mtdist.errors import DataError
 from mtdist.text.dictionary import FAIRSEQ_SPECIAL_IDS, UNK, Dictionary
+from mtdist.text.directions import list_language_tags
 from mtdist.text.moses import MosesTokenizer
 from mtdist.text.subwords.bpe import BpeCodes, BpeSegmenter
 from mtdist.text.subwords.marks import (
@@ -303,12 +304,6 @@ class NativeTokenizer(Tokenizer):
 
     def _pair_with(self, other: Tokenizer) -> Iterable[tuple[TextPipeline, TextPipeline]]:
         return zip(self.sides, as_native(other).sides, strict=True)
-
-
-def list_language_tags(language_pairs: Sequence[LanguagePair]) -> dict[str, str]:
-    """Return the tag that asks for each target language. With one target there are no tags."""
-    targets = dict.fromkeys(pair.target for pair in language_pairs)
-    return {target: f"<2{target}>" for target in targets} if len(targets) > 1 else {}
 
 
 def as_native(tokenizer: Tokenizer) -> NativeTokenizer:

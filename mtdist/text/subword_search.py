@@ -1,4 +1,4 @@
-"""This module searches folders for the subword model that a dictionary was made with."""
+"""This module finds and checks the subword model that a dictionary was made with."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mtdist.errors import DataError
 from mtdist.text.dictionary import Dictionary
-from mtdist.text.pipeline import SubwordModel, TextPipeline
+from mtdist.text.pipeline import NativeTokenizer, SubwordModel, TextPipeline
 from mtdist.text.subwords.bpe import BpeCodes
 from mtdist.text.subwords.marks import BPE_SCHEME, CONTINUATION, looks_like_tag
 from mtdist.text.subwords.sentencepiece import SentencePieceModel
@@ -17,6 +17,8 @@ SENTENCEPIECE_PATTERNS = ("*.model", "*.spm")
 BPE_PATTERNS = ("code", "*codes", "code.??", "*codes.??", "*codes.???")
 
 _MIN_COVERAGE = 0.95  # a dictionary that fairseq counted also lists runs of rare characters
+# The right subword model may lack tags and user symbols. A wrong one lacks far more.
+_MIN_GIVEN_COVERAGE = 0.8
 _MAX_MODEL_BYTES = 2**26  # a larger *.model holds a network's weights
 
 
@@ -46,6 +48,25 @@ def find_bpe_codes(pipeline: TextPipeline, folders: Sequence[Path]) -> FoundSubw
     if pipeline.dictionary_scheme != BPE_SCHEME:
         return None
     return _pick_best_fit(BpeCodes, _list_files(folders, BPE_PATTERNS), pipeline.dictionary)
+
+
+def require_subwords_fit(
+    tokenizer: NativeTokenizer, models: Sequence[SubwordModel], flag: str
+) -> None:
+    """Refuse subword models that cannot make most of their side's dictionary."""
+    known = [set(model.symbols) for model in models]
+    if tokenizer.has_shared_vocabulary:
+        known = [known[0] | known[1]] * 2
+    for side, makeable in zip(tokenizer.sides, known, strict=True):
+        # Any subword model passes a lone character through, so those tell nothing.
+        symbols = [s for s in side.dictionary.text_symbols if len(s.removesuffix(CONTINUATION)) > 1]
+        missing = [symbol for symbol in symbols if symbol not in makeable]
+        if len(missing) > (1 - _MIN_GIVEN_COVERAGE) * len(symbols):
+            raise DataError(
+                f"{flag} did not segment this model's [{side.language}] text: it cannot make "
+                f"{len(missing)} of the dictionary's {len(symbols)} subwords, such as "
+                f"{missing[0]!r}.\nGive the file that did, or one a side as SOURCE,TARGET."
+            )
 
 
 def _pick_best_fit(

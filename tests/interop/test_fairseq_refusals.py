@@ -141,7 +141,7 @@ def test_damage_never_gives_another_model(golden, tokenizer, tmp_path):
 
 
 def test_missing_dictionaries_say_what_to_do(golden):
-    with pytest.raises(DataError, match=r"holds no dictionaries.*\nName its data-bin"):
+    with pytest.raises(DataError, match=r"holds no dictionaries.*\nCopy them there"):
         load_checkpoint(golden / "a" / "checkpoint_last.pt")
 
 

@@ -75,7 +75,8 @@ class Preparer:
         if tokenizer is None:
             model = self._get_subword_model(options, splits)
             tokenizer = build_tokenizer(model, self.language_pairs)
-            tokenizer = tokenizer.with_paragraphs(text.survey.has_paragraphs)
+        if text.survey.has_paragraphs:
+            tokenizer = tokenizer.with_paragraphs(True)
         files = {name: _hash(content) for name, content in tokenizer.to_files().items()}
 
         def write_ids(folder: Path) -> None:
@@ -83,7 +84,8 @@ class Preparer:
 
         ids = TokenIds(self._cache.get("ids", [text.key, valid_size, files], write_ids))
         valid, test = self._build_judging_sets(ids)
-        manifest = Manifest(self.language_pairs, self._parts, valid, test, text.survey.digest)
+        directions = list(tokenizer.language_pairs)  # a model may have more than this text
+        manifest = Manifest(directions, self._parts, valid, test, text.survey.digest)
         key = [_hash(manifest.to_json()), files]
         folder = self._cache.get("run", key, lambda folder: manifest.write(folder, tokenizer))
         return PreparedData(ids, manifest, (ids.folder, folder))

@@ -8,15 +8,15 @@ from mtdist.config.sections.tokenizer import SubwordConfig
 from mtdist.data.prepared.spool import Mask, SpooledCorpus
 from mtdist.data.process_pool import call_in_worker
 from mtdist.text.dictionary import Dictionary
+from mtdist.text.directions import list_language_tags
 from mtdist.text.noise import NoiseMaker
-from mtdist.text.pipeline import NativeTokenizer, TextPipeline, list_language_tags
+from mtdist.text.pipeline import NativeTokenizer, TextPipeline
 from mtdist.text.subwords.sentencepiece import SentencePieceModel
 from mtdist.text.subwords.training import sample_sentences, train_sentencepiece
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 
 _PAIRS_FOR_EACH_NOISY_ONE = 20
-# The size is padded to a multiple of this. Fine-tuning gives the fillers' ids to new tags.
-_PADDING_FACTOR = 16
+_SPARE_IDS = 8  # fine-tuning gives these to the tags of new target languages
 
 
 def learn_subwords(
@@ -49,6 +49,6 @@ def build_tokenizer(model: SentencePieceModel, language_pairs: Sequence[Language
     """Return a tokenizer that has an id for every piece of `model`, and for each language tag."""
     symbols = [*list_language_tags(language_pairs).values(), *model.symbols]
     ranks = {symbol: len(symbols) - index for index, symbol in enumerate(symbols)}
-    dictionary = Dictionary.from_counts(ranks, padding_factor=_PADDING_FACTOR)
+    dictionary = Dictionary.from_counts(ranks, min_fillers=_SPARE_IDS)
     source, target = (TextPipeline(language, dictionary, model) for language in language_pairs[0])
     return NativeTokenizer(source, target).with_languages(language_pairs)

@@ -9,6 +9,7 @@ import numpy as np
 
 from mtdist.config.commands.generate import GenerateConfig
 from mtdist.data.corpus import Indices, Sentences
+from mtdist.data.tagging import tag_sources
 from mtdist.decoding.commands.labelled_lines import format_hypotheses
 from mtdist.decoding.commands.split_score import ESCAPED_UNKNOWN, SplitScorer
 from mtdist.decoding.fairseq_order import batch_split, draw_order, make_batch_limits
@@ -46,15 +47,18 @@ class _GenerateCommand:
                 f"{sources.prefix} has no references, which --score-reference and "
                 "--prefix-size need."
             )
-        self._sources: Sentences = sources
+        (direction,) = data_bin.tokenizer.language_pairs
+        self._tag_length = len(tokenizer.get_source_prefix(direction))
+        self._sources = tag_sources(sources, tokenizer, direction)
         if config.truncate_source:
             self._sources = self._searcher.truncate(
-                sources, sources.lengths, "id", range(len(sources))
+                self._sources, self._sources.lengths, "id", range(len(sources))
             )
 
         # Back-translation pairs the S and H lines, so both need the form that preprocess was given.
         if data_bin.is_from_raw_text and self._references is None and not options.remove_bpe:
             options = replace(options, remove_bpe=SENTENCEPIECE)
+        tokenizer = tokenizer.with_languages([direction])
         self._tokenizer = data_bin.match_text_form(tokenizer).with_options(options)
         self._scorer = None if self._references is None else SplitScorer(config, self._tokenizer)
         self._indices = self._drop_too_long(self._select_shard())
@@ -87,7 +91,8 @@ class _GenerateCommand:
             yield f"Generate {config.gen_subset} with beam={beam}: {self._scorer.report()}"
 
     def _format_sentence(self, result: SearchResult, reference: list[int] | None) -> Iterator[str]:
-        yield f"S-{result.index}\t{self._tokenizer.decode(result.source, side='source')}"
+        source = self._tokenizer.decode(result.source[self._tag_length :], side="source")
+        yield f"S-{result.index}\t{source}"
         if reference:
             yield f"T-{result.index}\t{self._tokenizer.decode(reference, unknown=ESCAPED_UNKNOWN)}"
         nbest = 1 if self._config.score_reference else self._config.nbest

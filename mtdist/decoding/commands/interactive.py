@@ -24,21 +24,25 @@ def interactive(config: InteractiveConfig) -> Iterator[str]:
     ensemble, stored_tokenizer, _ = load_models(config.path, config.dictionaries, decoding.device)
     searcher = Searcher(ensemble, stored_tokenizer.special_ids, decoding)
     folders = list_model_folders(config.path, config.dictionaries.data)
-    encoder = InputEncoder(stored_tokenizer, decoding.tokenizer, folders)
+    asked = config.dictionaries
+    direction = stored_tokenizer.choose_direction(asked.source_lang, asked.target_lang)
+    tag = stored_tokenizer.get_source_prefix(direction)
+    encoder = InputEncoder(stored_tokenizer.with_direction(direction), decoding.tokenizer, folders)
     logger.info("NOTE: hypothesis and token scores are output in base 2")
     logger.info("Type the input sentence and press return:")
 
     seconds, first_line, source = 0.0, 1, config.lines
     for buffer in read_buffers(source.input, source.encoding, repeat(source.buffer_size or 1)):
         sources, tokenizer = encoder.encode(buffer)
-        encoded = dict(enumerate(sources, first_line))
+        encoded = {line: tag + ids for line, ids in enumerate(sources, first_line)}
         first_line += len(buffer)
         if config.skip_invalid_size_inputs_valid_test:
             encoded = _drop_too_long(encoded, searcher.max_source_positions)
         for result in sorted(searcher.search_lines(encoded), key=lambda each: each.index):
             seconds += result.seconds
             number = result.index - 1  # labels count from 0
-            yield f"S-{number}\t{tokenizer.format_tokens(result.source, side='source')}"
+            tokens = tokenizer.format_tokens(result.source[len(tag) :], side="source")
+            yield f"S-{number}\t{tokens}"
             yield f"W-{number}\t{result.seconds:.3f}\tseconds"
             yield from format_hypotheses(replace(result, index=number), config.nbest, tokenizer)
     total = time.perf_counter() - started

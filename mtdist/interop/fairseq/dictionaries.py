@@ -38,7 +38,8 @@ class DictionaryClues:
             files = f"dict.{source or 'SOURCE'}.txt and dict.{target or 'TARGET'}.txt"
             raise DataError(
                 f"{self.path} is a fairseq checkpoint, which holds no dictionaries, and {folder} "
-                f"lacks {files}.\nName its data-bin (--data), or copy them there."
+                f"lacks {files}.\nCopy them there from its data-bin. Any command but train "
+                "can also take the data-bin as --data."
             )
         if len(pairs) == 1:
             source, target = pairs[0]

@@ -1,12 +1,14 @@
 """This module implements `mtdist validate`, which runs training's validation on a checkpoint."""
 
 import logging
+from dataclasses import replace
 
 from mtdist.cluster.worker.group import Group
 from mtdist.cluster.worker.supervisor_link import RestartRequested
 from mtdist.config.commands.validate import ValidateConfig
 from mtdist.config.sections.data import TRAINING_TOKENS
 from mtdist.data.batching import BatchLimits
+from mtdist.data.tagging import tag_sources
 from mtdist.interop.loading import load_training_options, load_with_data
 from mtdist.model.device import DTYPES, pick_device
 from mtdist.training.reports.reporter import log_summary
@@ -23,7 +25,12 @@ def validate(config: ValidateConfig) -> None:
         config.path, data_bin.data, data_bin.source_lang, data_bin.target_lang
     )
     assert data
-    corpora = [data.open_split(name) for name in config.valid_subset]
+    (direction,) = data.tokenizer.language_pairs
+    corpora = [
+        replace(corpus, source=tag_sources(corpus.source, checkpoint.tokenizer, direction))
+        for corpus in map(data.open_split, config.valid_subset)
+    ]
+    tokenizer = checkpoint.tokenizer.with_languages([direction])
     dtype = DTYPES["fp32" if precision == "auto" else precision]
     model = checkpoint.build_model().to(pick_device(config.device), dtype)
     training_options = load_training_options(config.path)
@@ -37,9 +44,7 @@ def validate(config: ValidateConfig) -> None:
         config.max_tokens, config.batch_size, config.required_batch_size_multiple, TRAINING_TOKENS
     )
     while corpora:
-        validator = Validator(
-            config.scoring, criterion, checkpoint.tokenizer, limits, Group(), lambda: None
-        )
+        validator = Validator(config.scoring, criterion, tokenizer, limits, Group(), lambda: None)
         try:
             stats = validator.validate(model, corpora[0])
         except RestartRequested as request:  # with no other ranks, no restart is needed

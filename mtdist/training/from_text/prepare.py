@@ -30,6 +30,11 @@ from mtdist.terminal import enable_progress_bars
 from mtdist.text.placeholders import has_placeholders
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 from mtdist.training.from_text.node_config import apply_choices, get_given_options
+from mtdist.training.from_text.starting_tokenizer import (
+    adopt_directions,
+    adopt_subwords,
+    require_known_text,
+)
 from mtdist.training.from_text.tables import log_choices, log_data
 
 logger = logging.getLogger(__name__)
@@ -72,6 +77,8 @@ def prepare_run(config: TrainConfig, placement: Placement, gpus: int) -> TrainCo
         choices |= stored
 
         data = preparer.prepare(build(CorporaConfig, choices | given), tokenizer)
+        if start and tokenizer:
+            require_known_text(data, tokenizer, start.path)
         if "valid_size" in choices and not config.validation.disable_validation:
             first = data.manifest.valid[0] if data.manifest.valid else None
             if first and not first.can_judge:
@@ -144,6 +151,7 @@ def _adopt_tokenizer(
     start: StartingModel, language_pairs: Sequence[LanguagePair], given: Values
 ) -> Tokenizer:
     """Return the checkpoint's tokenizer for the languages of this run."""
+    spm_files = [Path(path) for path in given.get("spm_model") or ()]
     for name, option in collect_options(SubwordConfig).items():
         harmless = (None, option.field.default, start.options.get(name))
         if name != "spm_model" and given.get(name) not in harmless:
@@ -152,6 +160,5 @@ def _adopt_tokenizer(
                 " Drop the flag, or start from scratch in another --save-dir."
             )
     tokenizer = Tokenizer.from_files(start.language_pairs, start.tokenizer_files, start.path)
-    if tuple(language_pairs) == tokenizer.language_pairs:
-        return tokenizer
-    return tokenizer.with_languages(language_pairs)
+    tokenizer = adopt_subwords(tokenizer, spm_files, start.path)
+    return adopt_directions(tokenizer, language_pairs, start.path, is_continued=bool(start.options))

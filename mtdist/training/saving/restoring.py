@@ -16,6 +16,7 @@ from mtdist.config.sections.checkpoints import RESETS
 from mtdist.errors import DataError
 from mtdist.files import hash_file
 from mtdist.interop.loading import load_for_training
+from mtdist.text.directions import are_swapped, list_language_tags
 from mtdist.text.tokenizer import Tokenizer
 from mtdist.training.data import TrainingData
 from mtdist.training.saving.restore_file import find_requested_file, locate_file
@@ -64,7 +65,7 @@ def restore_checkpoint(
     config, request = data.config, make_restore_request(data.config)
     last_state = read_train_state(last, data) if last else None
     applied = last_state.restores if last_state else []
-    if request and _was_applied(request, folder, applied):
+    if request and was_applied(request, folder.path, applied):
         if not is_restart:
             _require_unchanged_file(request, folder, applied)
         logger.info("%s: done once already, so the run resumes", _format_as_flags(request))
@@ -109,7 +110,7 @@ def _choose_source(
     request: RestoreRequest | None, config: TrainConfig, folder: SaveFolder, *, has_last: bool
 ) -> tuple[Path | None, list[str]]:
     """Return the file to read, or None for the run's last checkpoint, and the parts to reset."""
-    named, resets = (_locate(request, folder), request.resets) if request else (None, [])
+    named, resets = (_locate(request, folder.path), request.resets) if request else (None, [])
     if has_last:
         return named, resets
     base_model = config.restore.finetune_from_model
@@ -139,29 +140,32 @@ def _adapt_tokenizer(
 
     Fine-tuning may go on to other languages. The same languages, swapped, are taken for a mistake.
     """
-    old, new = (set().union(*t.language_pairs) for t in (stored, data_tokenizer))
-    if "optimizer" in resets and old != new:
+    old, new = stored.language_pairs, data_tokenizer.language_pairs
+    if list_language_tags(old) and not list_language_tags(new):
+        raise DataError(
+            f"{origin} translates {stored.languages}, and reads the target language from a tag "
+            "that a data-bin lacks.\nTrain it on the text itself, in place of the data-bin."
+        )
+    if "optimizer" in resets and set(old) != set(new) and not are_swapped(old, new):
         logger.warning(
             "fine-tuning a model of %s on %s", stored.languages, data_tokenizer.languages
         )
-        stored = stored.with_languages(data_tokenizer.language_pairs)
+        stored = stored.with_languages(new)
     adapted = stored.with_new_symbols_of(data_tokenizer)
     adapted.require_same_ids(data_tokenizer, origin)
     return adapted
 
 
-def _locate(request: RestoreRequest, folder: SaveFolder) -> Path | None:
-    return locate_file(Path(request.file), folder.path) if request.file else None
+def _locate(request: RestoreRequest, save_dir: Path) -> Path | None:
+    return locate_file(Path(request.file), save_dir) if request.file else None
 
 
-def _was_applied(
-    request: RestoreRequest, folder: SaveFolder, applied: list[RestoreRequest]
-) -> bool:
+def was_applied(request: RestoreRequest, save_dir: Path, applied: list[RestoreRequest]) -> bool:
     """Return whether an applied request had the same resets, and the same path or file content."""
     similar = [earlier for earlier in applied if earlier.resets == request.resets]
     if any(earlier.file == request.file for earlier in similar):
         return True
-    path, hashes = _locate(request, folder), {earlier.sha256 for earlier in similar}
+    path, hashes = _locate(request, save_dir), {earlier.sha256 for earlier in similar}
     return bool(hashes and path and path.is_file() and hash_file(path) in hashes)
 
 
@@ -169,7 +173,7 @@ def _require_unchanged_file(
     request: RestoreRequest, folder: SaveFolder, applied: list[RestoreRequest]
 ) -> None:
     """Refuse a path that the run has started from, if it holds another model by now."""
-    path = _locate(request, folder)
+    path = _locate(request, folder.path)
     if path is None or not path.is_file():
         return
     target = path.resolve()

@@ -5,16 +5,20 @@ from dataclasses import dataclass, field, replace
 
 from mtdist.checkpoint.file import Checkpoint, Tensors, read_checkpoint
 from mtdist.checkpoint.folder import SaveFolder
-from mtdist.checkpoint.names import LAST
+from mtdist.checkpoint.names import LAST, has_last_checkpoint
 from mtdist.cluster.worker.group import Group
 from mtdist.cluster.worker.supervisor_link import SupervisorLink
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import Values, build, flatten, flatten_shared, to_flag
 from mtdist.config.presets import apply_preset
 from mtdist.config.sections.model import ModelConfig
+from mtdist.config.sections.tokenizer import BPE_MARK
 from mtdist.errors import ConfigError, DataError
+from mtdist.text.sentences import consists_of_paragraphs
+from mtdist.text.subwords.marks import SENTENCEPIECE, detect_subwords, remove_marks
 from mtdist.text.tokenizer import Tokenizer
 from mtdist.training.data import TrainingData
+from mtdist.training.from_text.late_checkpoint import require_choices_of
 from mtdist.training.saving.restoring import (
     make_restore_request,
     read_train_state,
@@ -31,6 +35,8 @@ from mtdist.training.saving.sync import (
 from mtdist.training.train_state import TrainState
 
 logger = logging.getLogger(__name__)
+
+_SAMPLE_SENTENCES = 200
 
 
 @dataclass
@@ -60,7 +66,10 @@ def find_starting_point(
     """Return the same starting point on every rank. Only rank 0 reads a file that flags name."""
     config, heartbeat = data.config, supervisor.heartbeat
     is_restart = any(group.all_gather_list(supervisor.assignment.has_had_checkpoint))
+    had_checkpoint = has_last_checkpoint(folder.path)
     last = _read_last_checkpoint(config, folder, group, heartbeat)
+    if last and group.rank == 0 and not had_checkpoint:
+        require_choices_of(last, data)
     if is_restart and not last:
         raise DataError(
             f"The run has restarted, but its checkpoints are gone from {folder.path} on every "
@@ -74,6 +83,9 @@ def find_starting_point(
         start = _start_from_checkpoint(checkpoint, data, folder, is_restored=restored is not None)
     else:
         start = _start_from_scratch(data)
+
+    if _has_paragraphs(data):
+        start.tokenizer = start.tokenizer.with_paragraphs(True)
 
     new_id = make_shared_id(group)
     # A run that does not save gets an id of its own, so that dashboards keep it apart.
@@ -112,6 +124,20 @@ def _fingerprint_shards(data: TrainingData, heartbeat: Heartbeat) -> list[str]:
         fingerprints.append(data.open_corpus(epoch).fingerprint)
         heartbeat()
     return fingerprints
+
+
+def _has_paragraphs(data: TrainingData) -> bool:
+    """Return whether most training sources hold several sentences. Text was surveyed already."""
+    tokenizer = data.tokenizer
+    if data.config.is_from_text:
+        return tokenizer.reads_paragraphs
+    sources = data.open_corpus(epoch=1).source
+    sample = range(0, len(sources), max(1, len(sources) // _SAMPLE_SENTENCES))
+    lines = [tokenizer.decode(sources[index].tolist(), side="source") for index in sample]
+    if scheme := detect_subwords(lines):
+        mark = SENTENCEPIECE if scheme == SENTENCEPIECE else BPE_MARK
+        lines = [remove_marks(line, mark) for line in lines]
+    return consists_of_paragraphs(lines, tokenizer.language_pairs[0].source)
 
 
 def _start_from_scratch(data: TrainingData) -> StartingPoint:
