@@ -10,6 +10,7 @@ from mtdist.version import __version__
 if TYPE_CHECKING:
     from mtdist.config.parsing.resolve import load_config
     from mtdist.decoding.translator import Translator
+    from mtdist.interop.export import export
     from mtdist.training.commands.train import train
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "MtdistError",
     "Translator",
     "__version__",
+    "export",
     "load_config",
     "train",
 ]
@@ -29,6 +31,7 @@ shorten_spinning()
 
 # These are imported on first use, so that `--help` and the supervisors never import torch.
 _LAZY_MODULES = {
+    "export": "mtdist.interop.export",
     "load_config": "mtdist.config.parsing.resolve",
     "Translator": "mtdist.decoding.translator",
     "train": "mtdist.training.commands.train",

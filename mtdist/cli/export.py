@@ -11,6 +11,6 @@ def run(arguments: list[str]) -> None:
     config = parse_flags(ExportConfig, "mtdist export", arguments)
     log_to(sys.stderr)
 
-    from mtdist.interop.export import export
+    from mtdist.interop.export import write_export
 
-    print(export(config))
+    print(write_export(config))

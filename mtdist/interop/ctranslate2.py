@@ -10,7 +10,12 @@ from mtdist.errors import ConfigError
 from mtdist.interop.export_job import BEAM, ExportJob
 from mtdist.interop.export_tokenizer import list_distinct_symbols, write_subword_files
 from mtdist.interop.fairseq.weights import OUTPUT_MATRIX
-from mtdist.interop.usage_example import UsageExample, generate_tokenizer_code, list_packages
+from mtdist.interop.usage_example import (
+    UsageExample,
+    format_language_parameter,
+    generate_tokenizer_code,
+    list_packages,
+)
 
 _ACTIVATIONS = {
     "relu": "RELU",
@@ -29,9 +34,9 @@ folder = {folder!r}
 translator = ctranslate2.Translator(folder, device='cpu')
 {tokenizer_code}
 
-def translate(sentences):
+def translate(sentences{language}):
     results = translator.translate_batch(
-        [split(sentence) for sentence in sentences],
+        [split(sentence{language}) for sentence in sentences],
         beam_size={beam}, max_input_length={max_input}, max_decoding_length={max_output},
     )
     return [join(result.hypotheses[0]) for result in results]
@@ -133,11 +138,12 @@ def _express_linear_as_relu(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _build_example(job: ExportJob) -> UsageExample:
-    imports, tokenizer_code = generate_tokenizer_code(job.tokenizer)
+    imports, tokenizer_code = generate_tokenizer_code(job.tokenizer, job.language_tags)
     code = _EXAMPLE.format(
         imports="\n".join(["import ctranslate2", *imports]),
         folder=str(job.config.output),
         tokenizer_code=tokenizer_code,
+        language=format_language_parameter(job.language_tags),
         beam=BEAM,
         max_input=job.checkpoint.model_config.max_source_positions,
         max_output=job.max_output_tokens,

@@ -1,9 +1,12 @@
 """This module runs `mtdist export`, which writes a model, its tokenizer and an example."""
 
 import logging
+import os
 from pathlib import Path
+from typing import Any
 
 from mtdist.config.commands.export import ExportConfig
+from mtdist.config.parsing.resolve import resolve
 from mtdist.data.privacy import keep_private
 from mtdist.errors import ConfigError
 from mtdist.files import PARTIAL_SUFFIX, staged_folder
@@ -24,7 +27,20 @@ _WRITERS = {
 }
 
 
-def export(config: ExportConfig) -> str:
+def export(
+    checkpoint: str | os.PathLike[str], *, to: str, output: str | os.PathLike[str], **options: Any
+) -> Path:
+    """Convert a checkpoint for "ctranslate2", "huggingface" or "fairseq", and return `output`.
+
+    `options` are the flags of `mtdist export`: `export(path, to=..., output=..., data="data-bin")`.
+    The folder's README.md shows how to translate with it.
+    """
+    config = resolve(ExportConfig, [], options | {"path": checkpoint, "to": to, "output": output})
+    write_export(config)
+    return config.output
+
+
+def write_export(config: ExportConfig) -> str:
     """Write the folder, completely or not at all, and return the code that translates with it."""
     _require_unused(config.output)
     checkpoint, data_bin = load_with_data(
@@ -35,7 +51,7 @@ def export(config: ExportConfig) -> str:
     is_new = not config.output.exists()
     with staged_folder(config.output) as staging:
         usage = _WRITERS[config.to](ExportJob(config, checkpoint, tokenizer, staging))
-        (staging / "README.md").write_text(usage.as_readme(tokenizer.language_pairs[0]), "utf-8")
+        (staging / "README.md").write_text(usage.as_readme(tokenizer.language_pairs), "utf-8")
         keep_private(staging, config.output, [config.path], is_new=is_new)
     logger.info("wrote %s; its README.md holds these lines too", config.output)
     return usage.as_script()

@@ -12,6 +12,7 @@ from mtdist.config.sections.model import StackShape
 from mtdist.interop.fairseq.weights import find_tied_copies
 from mtdist.model.native.packing import FIRST_POSITION
 from mtdist.model.native.transformer import SinusoidalPositions
+from mtdist.text.directions import list_language_tags
 from mtdist.text.pipeline import NativeTokenizer
 
 BEAM = 5
@@ -39,6 +40,11 @@ class ExportJob:
     def max_output_tokens(self) -> int:
         """The length limit of mtdist's search by default, without the end-of-sentence token."""
         return min(_MAX_OUTPUT_TOKENS, self.checkpoint.model_config.max_target_positions - 1)
+
+    @property
+    def language_tags(self) -> dict[str, str]:
+        """The symbol that asks for each target language, if the model has several."""
+        return list_language_tags(self.tokenizer.language_pairs)
 
     def untie_weights(self) -> dict[str, Tensor]:
         """Return the weights, with a tied matrix under each of its names."""

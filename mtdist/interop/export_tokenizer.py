@@ -9,22 +9,28 @@ from pathlib import Path
 import sentencepiece
 
 from mtdist.config.sections.tokenizer import TokenizerConfig
-from mtdist.errors import ConfigError, DataError
+from mtdist.errors import ConfigError
 from mtdist.text.accents import build_normalizer
 from mtdist.text.dictionary import SPECIAL_SYMBOLS, Dictionary
 from mtdist.text.lines import SEPARATORS
 from mtdist.text.moses import MosesTokenizer
 from mtdist.text.pipeline import NativeTokenizer, SubwordModel, TextPipeline
-from mtdist.text.subword_search import FoundSubwords, find_bpe_codes, find_sentencepiece_model
+from mtdist.text.subword_search import (
+    FoundSubwords,
+    find_bpe_codes,
+    find_sentencepiece_model,
+    require_subwords_fit,
+)
 from mtdist.text.subwords.bpe import BpeCodes
-from mtdist.text.subwords.marks import CONTINUATION, SENTENCEPIECE
-from mtdist.text.subwords.sentencepiece import SentencePieceModel
+from mtdist.text.subwords.marks import SENTENCEPIECE
+from mtdist.text.subwords.sentencepiece import SentencePieceModel, SentencePieceSegmenter
+from mtdist.text.tokenizer import LanguagePair
 
 logger = logging.getLogger(__name__)
 
-# The right subword model may lack tags and user symbols. A wrong one lacks far more.
-_MIN_COVERAGE = 0.8
 _PRIVATE_USE = range(0xE000, 0xF900)
+_ANY_DIRECTION = LanguagePair("source", "target")
+"""These stand for the languages in the file names of a model that has several directions."""
 
 
 def complete_tokenizer(
@@ -35,6 +41,12 @@ def complete_tokenizer(
     The subword models are those of the flags, or else the checkpoint's own, or else ones in
     `folders`. Both sides get the same kind, or neither gets one.
     """
+    has_several = len(tokenizer.language_pairs) > 1
+    if has_several and config.uses_moses:
+        raise ConfigError(
+            f"An export applies Moses's rules for one direction, but the model translates "
+            f"{tokenizer.languages}. Drop --tokenizer moses, and give the export tokenized text."
+        )
     models = _choose_subwords(tokenizer, config, folders) or (None, None)
     source, target = (
         replace(side, subwords=model, moses=MosesTokenizer.from_flags(side.language, config))
@@ -50,7 +62,8 @@ def complete_tokenizer(
             f"the model reads subwords, but no tokenizer is known, so the export takes text "
             f"that is already segmented. Give {flag} to make it take raw text."
         )
-    return NativeTokenizer(source, target)
+    completed = replace(tokenizer, source=source, target=target)
+    return completed.with_direction(_ANY_DIRECTION) if has_several else completed
 
 
 def name_subword_file(pipeline: TextPipeline) -> str:
@@ -67,9 +80,9 @@ def write_subword_files(tokenizer: NativeTokenizer, folder: Path) -> None:
 
 
 def list_tags(pipeline: TextPipeline) -> list[str]:
-    """Return the dictionary's symbols that its sentencepiece model must not split."""
-    model, symbols = pipeline.sentencepiece, pipeline.dictionary.text_symbols
-    return sorted(model.build_segmenter(symbols).tags) if model else []
+    """Return the symbols that text may hold, and that sentencepiece must not split."""
+    segmenter = pipeline.segmenter
+    return sorted(segmenter.tags) if isinstance(segmenter, SentencePieceSegmenter) else []
 
 
 def list_distinct_symbols(dictionary: Dictionary) -> list[str]:
@@ -113,7 +126,9 @@ def _choose_subwords(
     if paths := config.spm_model or config.bpe_codes:
         model_class = SentencePieceModel if config.spm_model else BpeCodes
         models = [model_class.load(path) for path in (paths[0], paths[-1])]
-        _require_fit(tokenizer, models, "--spm-model" if config.spm_model else "--bpe-codes")
+        require_subwords_fit(
+            tokenizer, models, "--spm-model" if config.spm_model else "--bpe-codes"
+        )
         return models
     source, target = (
         side.subwords or _search(find_sentencepiece_model, side, folders)
@@ -135,23 +150,6 @@ def _search(
         return None
     logger.info(f"the [{pipeline.language}] dictionary belongs to {found.origin}")
     return found.model
-
-
-def _require_fit(tokenizer: NativeTokenizer, models: Sequence[SubwordModel], flag: str) -> None:
-    """Refuse subword models that cannot make most of their side's dictionary."""
-    known = [set(model.symbols) for model in models]
-    if tokenizer.has_shared_vocabulary:
-        known = [known[0] | known[1]] * 2
-    for side, makeable in zip(tokenizer.sides, known, strict=True):
-        # Any subword model passes a lone character through, so those tell nothing.
-        symbols = [s for s in side.dictionary.text_symbols if len(s.removesuffix(CONTINUATION)) > 1]
-        missing = [symbol for symbol in symbols if symbol not in makeable]
-        if len(missing) > (1 - _MIN_COVERAGE) * len(symbols):
-            raise DataError(
-                f"{flag} did not segment this model's [{side.language}] text: it cannot make "
-                f"{len(missing)} of the dictionary's {len(symbols)} subwords, such as "
-                f"{missing[0]!r}.\nGive the file that did, or one a side as SOURCE,TARGET."
-            )
 
 
 def _has_only_composed_accents(dictionary: Dictionary) -> bool:

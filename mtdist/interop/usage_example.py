@@ -1,5 +1,6 @@
 """This module writes the example code that shows how to translate with an exported folder."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mtdist.interop.export_tokenizer import list_tags, name_subword_file
@@ -28,12 +29,26 @@ class UsageExample:
         """Return the code, after a comment that says how to install its packages."""
         return f"# pip install {' '.join(self.packages)}\n{self.code.strip()}"
 
-    def as_readme(self, languages: LanguagePair) -> str:
+    def as_readme(self, directions: Sequence[LanguagePair]) -> str:
         """Return the content of the export's README.md."""
+        title = ", ".join(f"from {source} to {target}" for source, target in directions)
         return (
-            f"# Translation from {languages.source} to {languages.target}\n\n"
+            f"# Translation {title}\n\n"
             f"Exported by mtdist.\n\n```{self.syntax}\n{self.as_script()}\n```\n"
         )
+
+
+def format_language_parameter(language_tags: Mapping[str, str]) -> str:
+    """Return what follows the first parameter of the example's `translate` and `split`."""
+    return ", target_lang" if language_tags else ""
+
+
+def generate_language_code(language_tags: Mapping[str, str]) -> list[str]:
+    """Return the lines that define `language_tags`, if the model has any."""
+    if not language_tags:
+        return []
+    call = f"translate(['A sentence.'], {next(iter(language_tags))!r})"
+    return [f"# Ask for a language as in {call}.", f"language_tags = {dict(language_tags)!r}"]
 
 
 def list_packages(tokenizer: NativeTokenizer) -> list[str]:
@@ -53,10 +68,15 @@ def generate_cleaning_code(tokenizer: NativeTokenizer) -> tuple[list[str], str]:
     return [], "text.strip()"
 
 
-def generate_tokenizer_code(tokenizer: NativeTokenizer) -> tuple[list[str], str]:
+def generate_tokenizer_code(
+    tokenizer: NativeTokenizer, language_tags: Mapping[str, str]
+) -> tuple[list[str], str]:
     """Return imports, and code that defines `split` and `join` from the files in `folder`."""
     source, target = tokenizer.sides
-    (imports, words), setup = generate_cleaning_code(tokenizer), []
+    (imports, words), setup = (
+        generate_cleaning_code(tokenizer),
+        generate_language_code(language_tags),
+    )
     if source.moses:
         imports.append("import sacremoses")
         setup.append(f"moses = sacremoses.MosesTokenizer({source.language!r})")
@@ -84,5 +104,10 @@ def generate_tokenizer_code(tokenizer: NativeTokenizer) -> tuple[list[str], str]
         split, join = f"{words}.split()", "' '.join(symbols)"
     if source.moses:
         join = f"unmoses.detokenize({join}.split())"
-    functions = f"\ndef split(text):\n    return {split}\n\ndef join(symbols):\n    return {join}"
-    return imports, "\n".join([*setup, functions])
+    if language_tags:
+        split = f"[language_tags[target_lang], *{split}]"
+    functions = [
+        f"\ndef split(text{format_language_parameter(language_tags)}):\n    return {split}",
+        f"\ndef join(symbols):\n    return {join}",
+    ]
+    return imports, "\n".join([*setup, *functions])

@@ -16,6 +16,7 @@ from mtdist.text.dictionary import Dictionary
 from mtdist.text.pipeline import NativeTokenizer, TextPipeline
 from tests.support.exports import our_best, random_checkpoint, run_export
 from tests.support.golden import load_fairseqs, load_golden, read_tokenizer
+from tests.support.multilingual import SENTENCES, TARGETS, train_multilingual
 
 SEEDS = range(8)
 SEARCH = "--cpu --beam 3 --nbest 3 --max-len-b 12".split()
@@ -121,6 +122,14 @@ def test_the_printed_command_applies_moses_and_bpe(fairseq, tmp_path):
     (tmp_path / "lent" / "subword_nmt").symlink_to(*subword_nmt.__path__)
     output = run_printed_command(fairseq, printed, ["cat car."], env={"PYTHONPATH": "lent"})
     assert column(output, "S") == ["cat ca@@ r ."]
+
+
+def test_the_printed_code_translates_into_each_language(fairseq, toy_text, tmp_path):
+    model = train_multilingual(toy_text)
+    code = run_export(model.path, "fairseq", tmp_path / "out")
+    call = f"print(ascii([translate({SENTENCES!a}, target) for target in {TARGETS}]))"
+    output = fairseq.python("-c", f"{code}\n{call}").stdout
+    assert output.splitlines()[-1] == ascii([model.translate(SENTENCES, t) for t in TARGETS])
 
 
 def test_fairseq_trains_on_from_an_export(fairseq, golden, tmp_path):

@@ -11,7 +11,7 @@ from mtdist.config.parsing.resolve import resolve
 from mtdist.config.sections.decoding import SearchConfig
 from mtdist.config.sections.model import ModelConfig
 from mtdist.decoding.beam_search import beam_search
-from mtdist.interop.export import export
+from mtdist.interop.export import write_export
 from mtdist.model.native.transformer import Transformer
 from mtdist.text.dictionary import EOS, Dictionary
 from mtdist.text.pipeline import NativeTokenizer, TextPipeline
@@ -48,7 +48,7 @@ def run_export(checkpoint, to, folder, *flags):
         write_checkpoint(checkpoint, folder.with_suffix(".safetensors"))
         checkpoint = folder.with_suffix(".safetensors")
     arguments = [*map(str, (checkpoint, "--to", to, "--output", folder, *flags))]
-    return export(parse_flags(ExportConfig, "mtdist export", arguments))
+    return write_export(parse_flags(ExportConfig, "mtdist export", arguments))
 
 
 def run_python(code):

@@ -11,6 +11,9 @@ from mtdist.config.presets import PRESETS, apply_preset
 from mtdist.config.sections.model import ModelConfig
 from mtdist.interop.fairseq.unpickling import to_builtins
 
+DIRECTIONS_FLAG = "mtdist_language_pairs"
+"""An export lists its directions under this name if it has several. fairseq ignores them."""
+
 _GROUPS = ("common", "distributed_training", "dataset", "optimization", "checkpoint")
 _NAMED_GROUPS = ("task", "criterion", "optimizer", "lr_scheduler")
 

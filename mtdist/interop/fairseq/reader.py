@@ -16,6 +16,7 @@ from mtdist.config.sections.model import ModelConfig
 from mtdist.errors import ConfigError, DataError
 from mtdist.interop.fairseq.dictionaries import DictionaryClues, Languages
 from mtdist.interop.fairseq.flags import (
+    DIRECTIONS_FLAG,
     convert_model_flags,
     convert_training_flags,
     find_unsupported_feature,
@@ -74,6 +75,10 @@ class FairseqFile:
     ) -> Checkpoint:
         """Return the model with `tokenizer`, or else with the dictionaries in `folder`."""
         weights = self._read_weights()
+        if directions := self._exported_directions:
+            own = self._clues.load_tokenizer(self._path.parent, (None, None))
+            self._clues.require_fit(own)
+            return Checkpoint(self.model_config, own.with_languages(directions), weights)
         tokenizer = tokenizer or self._clues.load_tokenizer(folder, languages)
         self._clues.require_fit(tokenizer)
         return Checkpoint(self.model_config, tokenizer, weights)
@@ -97,7 +102,7 @@ class FairseqFile:
         options = self.training_options
         state = convert_progress(self.read_progress(), options, self._path, config, make_score)
         training = ResumeState("", options if moments else {}, state, moments)
-        tokenizer = tokenizer.with_languages([language_pair])
+        tokenizer = tokenizer.with_languages(self._exported_directions or [language_pair])
         return Checkpoint(self.model_config, tokenizer, weights, training)
 
     def find_dictionary_folder(self, named: Path | None, languages: Languages) -> Path:
@@ -117,6 +122,12 @@ class FairseqFile:
     def training_options(self) -> Values:
         """The flags of the run that saved the file, as mtdist's options."""
         return convert_training_flags(self._flags) | flatten(self.model_config)
+
+    @property
+    def _exported_directions(self) -> list[LanguagePair]:
+        """The directions of a model that has several, if mtdist exported it."""
+        with self._expect_fairseq_layout():
+            return [LanguagePair(*pair) for pair in self._flags.get(DIRECTIONS_FLAG, ())]
 
     @property
     def _arch(self) -> str:

@@ -9,24 +9,43 @@ import torch
 
 from mtdist.config.options import Values, flatten
 from mtdist.data.databin.reader import locate_dictionary
-from mtdist.interop.export_job import ExportJob
+from mtdist.interop.export_job import BEAM, ExportJob
 from mtdist.interop.export_tokenizer import (
     escape_spaces_in_pieces,
     list_tags,
     name_subword_file,
     write_subword_files,
 )
+from mtdist.interop.fairseq.flags import DIRECTIONS_FLAG
 from mtdist.interop.fairseq.weights import split_projections
-from mtdist.interop.usage_example import UsageExample, list_packages
+from mtdist.interop.usage_example import (
+    UsageExample,
+    format_language_parameter,
+    generate_tokenizer_code,
+    list_packages,
+)
+from mtdist.text.subwords.sentencepiece import BYTE_PIECES
 
 logger = logging.getLogger(__name__)
 
 _MODEL_FILE = "model.pt"
 _STACK_VERSION = 3.0  # below it, fairseq drops the norm after a pre-norm stack
 
+_EXAMPLE = """
+{imports}
+
+folder = {folder!r}
+model = TransformerModel.from_pretrained(folder, {model_file!r}).eval()
+{tokenizer_code}
+
+def translate(sentences{language}):
+    pieces = [' '.join(split(sentence{language})[:{max_input}]) for sentence in sentences]
+    return [join(output.split(' ')) for output in model.translate(pieces, beam={beam})]
+"""
+
 
 def write_fairseq(job: ExportJob) -> UsageExample:
-    """Write the checkpoint, dictionaries and subword files, and return the command for them."""
+    """Write the checkpoint, dictionaries and subword files, and return the example."""
     # fairseq splits its input at every kind of space, after sentencepiece has run.
     tokenizer = replace(job.tokenizer, source=escape_spaces_in_pieces(job.tokenizer.source))
     job = replace(job, tokenizer=tokenizer)
@@ -39,12 +58,16 @@ def write_fairseq(job: ExportJob) -> UsageExample:
         path = locate_dictionary(job.staging, side.language)
         path.write_bytes(side.dictionary.as_text().encode())
     write_subword_files(tokenizer, job.staging)
+    packages = ["fairseq", *list_packages(tokenizer)]
+    # fairseq-interactive would split a language tag, and print an emoji as <0xF0><0x9F> and so on.
+    if job.language_tags or set(BYTE_PIECES).issubset(tokenizer.list_tokens("target")):
+        return UsageExample(packages, _generate_code(job))
     if tags := list_tags(tokenizer.source):
         logger.warning(
             f"fairseq's --bpe splits tags such as {tags[0]}. Give it text that has tags in pieces, "
             "and drop --bpe and --sentencepiece-model from the command."
         )
-    return UsageExample(["fairseq", *list_packages(tokenizer)], _format_command(job), syntax="sh")
+    return UsageExample(packages, _format_command(job), syntax="sh")
 
 
 def _build_checkpoint(job: ExportJob) -> Values:
@@ -59,6 +82,8 @@ def _build_checkpoint(job: ExportJob) -> Values:
         "source_lang": source.language,
         "target_lang": target.language,
     }
+    if len(directions := job.tokenizer.language_pairs) > 1:
+        flags[DIRECTIONS_FLAG] = [list(pair) for pair in directions]
     if config.share_all_embeddings and source.dictionary != target.dictionary:
         # fairseq shares only between equal dictionaries, so the encoder gets a copy of the matrix.
         flags |= {"share_all_embeddings": False, "share_decoder_input_output_embed": True}
@@ -81,9 +106,22 @@ def _build_checkpoint(job: ExportJob) -> Values:
     }
 
 
+def _generate_code(job: ExportJob) -> str:
+    imports, tokenizer_code = generate_tokenizer_code(job.tokenizer, job.language_tags)
+    return _EXAMPLE.format(
+        imports="\n".join([*imports, "from fairseq.models.transformer import TransformerModel"]),
+        folder=str(job.config.output),
+        model_file=_MODEL_FILE,
+        tokenizer_code=tokenizer_code,
+        language=format_language_parameter(job.language_tags),
+        max_input=job.checkpoint.model_config.max_source_positions - 1,
+        beam=BEAM,
+    )
+
+
 def _format_command(job: ExportJob) -> str:
     pipeline, folder = job.tokenizer.source, job.config.output
-    source, target = job.tokenizer.language_pairs[0]
+    source, target = (side.language for side in job.tokenizer.sides)
     lines = [
         ["fairseq-interactive", folder, "--path", folder / _MODEL_FILE, "-s", source, "-t", target]
     ]

@@ -17,9 +17,16 @@ from mtdist.text.subwords.sentencepiece import SentencePieceModel
 TARGET_FOLDER = "target_tokenizer"
 
 
+def spell_language_tags(job: ExportJob) -> dict[str, str]:
+    """Return the tag of each target language as OPUS-MT spells it, which MarianTokenizer knows."""
+    return {language: f">>{language}<<" for language in job.language_tags}
+
+
 def write_tokenizer(job: ExportJob) -> bool:
     """Write the files. Return whether that tokenizer reads raw text, and not only subwords."""
     source, target = (list_distinct_symbols(side.dictionary) for side in job.tokenizer.sides)
+    for language, tag in spell_language_tags(job).items():
+        source[source.index(job.language_tags[language])] = tag
     subwords, moses = job.tokenizer.source.subwords, job.tokenizer.source.moses
     if isinstance(subwords, SentencePieceModel) and not moses:
         (job.staging / "source.spm").write_bytes(subwords.to_bytes())
@@ -47,7 +54,7 @@ def _write_marian(job: ExportJob, source: list[str], target: list[str]) -> None:
     write_json(job.staging / "vocab.json", _number_symbols(source))
     # Without a target vocabulary, MarianTokenizer would decode with the source's model.
     write_json(job.staging / "target_vocab.json", _number_symbols(target))
-    source_lang, target_lang = job.tokenizer.language_pairs[0]
+    source_lang, target_lang = (side.language for side in job.tokenizer.sides)
     options = {"source_lang": source_lang, "target_lang": target_lang, "separate_vocabs": True}
     _write_config(job, job.staging, "MarianTokenizer", options)
 
