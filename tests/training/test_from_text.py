@@ -190,7 +190,7 @@ def test_a_run_keeps_its_vocabulary_when_the_corpus_is_edited(write, pairs, in_p
     write("a.jsonl", pairs[:40])
     train("--max-update", 1).finish()
     before = last_checkpoint(Path("checkpoints")).tokenizer
-    write("a.jsonl", [(f"Quick! {source}", target) for source, target in pairs[:120]])
+    write("a.jsonl", [(f"Quick, {source}", target) for source, target in pairs[:120]])
     assert "the training data has changed" in train("--max-update", 2).finish().stdout
     assert last_checkpoint(Path("checkpoints")).tokenizer == before
     assert "is for a new vocabulary" in train("--spm-vocab-size", 600).finish(2).stderr
