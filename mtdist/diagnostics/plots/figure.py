@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -59,12 +60,13 @@ def draw(inputs: dict[str, Run | Sweep], axis: Axis) -> Figure:
     runs = _Runs({name: item for name, item in inputs.items() if isinstance(item, Run)}, axis)
     panels: list[Callable[[Axes], None]] = [
         partial(runs.draw, title=title, statistic=statistic)
-        for statistic, title in (
-            ("loss", "Loss (bits a token)"),
-            ("bleu", "Validation BLEU"),
-            ("wps", "Target tokens a second"),
+        for statistic, title, needed in (
+            ("loss", "Loss (bits a token)", "loss"),
+            ("bleu", "Validation BLEU", "bleu"),
+            ("chrf", "Validation chrF", "best_chrf"),
+            ("wps", "Target tokens a second", "wps"),
         )
-        if runs.has_statistic(statistic)
+        if runs.has_statistic(needed)
     ]
     if sweeps:
         panels.append(partial(_draw_bandwidth, sweeps=sweeps))
@@ -81,17 +83,20 @@ def draw(inputs: dict[str, Run | Sweep], axis: Axis) -> Figure:
 
 @dataclass(frozen=True)
 class _Runs:
-    """This class draws several runs on the same axes, each in its own colour."""
+    """This class draws several runs on the same axes, each in its own colour.
+
+    A run's further validation sets take further colours.
+    """
 
     by_name: dict[str, Run]
     axis: Axis
 
     def has_statistic(self, statistic: str) -> bool:
         records = (record for run in self.by_name.values() for record in run.records)
-        return any(getattr(record, statistic) is not None for record in records)
+        return any(getattr(r, statistic) is not None for r in records if r.event != "test")
 
     def draw(self, axes: Axes, title: str, statistic: str) -> None:
-        unit, seconds = self._choose_time_unit()
+        (unit, seconds), colours = self._choose_time_unit(), self._choose_split_colours()
         axes.set(title=title, xlabel=unit if self.axis == "time" else "updates")
 
         def get_x(run: Run, record: Record) -> float:
@@ -101,9 +106,12 @@ class _Runs:
                 else record.num_updates
             )
 
-        for number, run in enumerate(self.by_name.values()):
+        for number, (name, run) in enumerate(self.by_name.items()):
             training = run.select("train_inner") or run.select("train")
-            for records, is_training in ((training, True), (run.select("valid"), False)):
+            curves = [(training, f"C{number}")]
+            curves += [(run.select("valid", split), colours[name, split]) for split in run.splits]
+            for records, colour in curves:
+                is_training = records is training
                 points = [
                     (get_x(run, r), getattr(r, statistic))
                     for r in records
@@ -114,7 +122,7 @@ class _Runs:
                     style = (
                         _choose_training_style(len(points)) if is_training else _VALIDATION_STYLE
                     )
-                    axes.plot(*zip(*points, strict=True), color=f"C{number}", **style)
+                    axes.plot(*zip(*points, strict=True), color=colour, **style)
             for mark in run.marks:
                 position, dashes = get_x(run, mark.start), _MARK_STYLES[mark.kind]
                 axes.axvline(position, color=f"C{number}", linestyle=dashes, linewidth=1.2)
@@ -128,15 +136,28 @@ class _Runs:
         lines = [
             Line2D([], [], color=f"C{n}", lw=5, label=name) for n, name in enumerate(self.by_name)
         ]
-        if any(run.select("valid") for run in runs):
+        if any(run.splits for run in runs):
             lines.append(Line2D([], [], color="0.3", label="training", **_choose_training_style(2)))
             lines.append(Line2D([], [], color="0.3", label="validation", **_VALIDATION_STYLE))
+        for (name, split), colour in self._choose_split_colours().items():
+            if len(self.by_name[name].splits) > 1:
+                label = f"{name}: {split}" if len(runs) > 1 else split
+                lines.append(Line2D([], [], color=colour, label=label, **_VALIDATION_STYLE))
         for kind, dashes in _MARK_STYLES.items():
             if marks := [mark for run in runs for mark in run.marks if mark.kind == kind]:
                 backends = ", ".join(dict.fromkeys(str(mark.start.backend) for mark in marks))
                 label = kind if kind == "restart" else f"{kind} to {backends}"
                 lines.append(Line2D([], [], color="0.3", linestyle=dashes, label=label))
         return lines
+
+    def _choose_split_colours(self) -> dict[tuple[str, str | None], str]:
+        """Return the colour of each validation set, by the names of its run and of the set."""
+        further = count(len(self.by_name))
+        return {
+            (name, split): f"C{next(further) if index else number}"
+            for number, (name, run) in enumerate(self.by_name.items())
+            for index, split in enumerate(run.splits)
+        }
 
     def _choose_time_unit(self) -> tuple[str, int]:
         """Return the name of the unit for the time axis, and its length in seconds."""

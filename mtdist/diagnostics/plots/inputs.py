@@ -32,6 +32,9 @@ class Record(BaseModel):
     split: str | None = None
     loss: float | None = None
     bleu: float | None = None
+    chrf: float | None = None
+    best_chrf: float | None = None
+    """This field is set only if chrF chooses the best checkpoint."""
     wps: float | None = None
     backend: str | None = None
     is_fallback: bool = False
@@ -55,10 +58,14 @@ class Run:
     records: list[Record] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
 
-    def select(self, event: str) -> list[Record]:
-        """Return the records of `event`. For validation, return only those of the first split."""
-        found = [record for record in self.records if record.event == event]
-        return [record for record in found if record.split == found[0].split]
+    def select(self, event: str, split: str | None = None) -> list[Record]:
+        """Return the records of `event`, for validation those of one `split`."""
+        return [r for r in self.records if r.event == event and r.split == split]
+
+    @property
+    def splits(self) -> list[str | None]:
+        """The names of the validation sets, and of their language pairs."""
+        return list(dict.fromkeys(r.split for r in self.records if r.event == "valid"))
 
 
 @dataclass(frozen=True)
