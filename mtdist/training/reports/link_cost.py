@@ -30,6 +30,10 @@ class LinkCost:
     micro_batches: int
     """The number of micro-batches in an update, over all ranks."""
     world_size: int
+    is_total_fixed: bool = False
+    """Whether --micro-batches-per-update sets `micro_batches`, in place of --update-freq."""
+    chosen_max_tokens: int | None = None
+    """The --max-tokens that mtdist chose. It would choose fewer for more micro-batches."""
 
     @property
     def link_seconds(self) -> float:
@@ -59,10 +63,11 @@ class LinkCost:
         """Log the prediction, with flags that would help if the link takes too much time."""
         prediction = f"about {self.share:.0%} of each update ({self.link_seconds:.2g} s)"
         if self.loses_to_one_rank:
+            alone = "" if self.is_total_fixed else f" with --update-freq {self.micro_batches}"
             logger.warning(
                 f"The link is so slow that {self.world_size} ranks will train more slowly than "
-                f"one: it will take {prediction}. {self._write_advice()} Or train on one node with "
-                f"--update-freq {self.micro_batches}."
+                f"one: it will take {prediction}. {self._write_advice()} "
+                f"Or train on one node{alone}."
             )
         else:
             advice = f". {self._write_advice()}" if self.share > _TOLERABLE_SHARE else ""
@@ -71,7 +76,9 @@ class LinkCost:
     def _write_advice(self) -> str:
         compute_seconds = self.link_seconds * (1 - _TOLERABLE_SHARE) / _TOLERABLE_SHARE
         update_freq = math.ceil(compute_seconds / self.micro_batch_seconds)
-        options = [f"to {_TOLERABLE_SHARE:.0%} with --update-freq {update_freq} (larger batches)"]
+        options = [
+            f"to {_TOLERABLE_SHARE:.0%} with {self._name_batch(update_freq)} (larger batches)"
+        ]
         candidates = [
             self._replace_config(grad_compress=compression) for compression in _MILDEST_FIRST
         ]
@@ -90,6 +97,13 @@ class LinkCost:
             flags = f"--grad-compress {compression} --sync-every {local.config.sync_every}"
             options.append(f"to {local.share:.0%} with {flags} (some loss of quality)")
         return f"It would fall {', or '.join(options)}."
+
+    def _name_batch(self, update_freq: int) -> str:
+        """Return the flags that give each rank this many micro-batches of the present size."""
+        size = f" --max-tokens {self.chosen_max_tokens}" if self.chosen_max_tokens else ""
+        if self.is_total_fixed:
+            return f"--micro-batches-per-update {update_freq * self.world_size}{size}"
+        return f"--update-freq {update_freq}{size}"
 
     def _replace_config(self, **settings: Any) -> "LinkCost":
         return replace(self, config=replace(self.config, **settings))

@@ -123,6 +123,14 @@ def test_the_cost_of_the_link_and_the_advice(caplog, busbw, ranks, phrases):
     assert [phrase for phrase in phrases if phrase not in caplog.text] == []
 
 
+def test_the_advice_names_the_flags_that_set_this_runs_batch(caplog):
+    LinkCost(
+        LinkConfig(), 0.004, 10**7, 1.0, 2, 2, is_total_fixed=True, chosen_max_tokens=512
+    ).log()
+    assert "--micro-batches-per-update 60 --max-tokens 512 (larger" in caplog.text
+    assert "--update-freq" not in caplog.text
+
+
 @pytest.mark.parametrize(("seconds", "warnings"), [(1.2, 0), (2, 1)])
 def test_balance_is_suggested_once_when_a_rank_keeps_the_others_waiting(caplog, seconds, warnings):
     timings = RankTimings(2, may_suggest_balance=True)
