@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from mtdist.decoding.translator import Translator
     from mtdist.interop.export import export
     from mtdist.training.commands.train import train
+    from mtdist.training.result import TrainResult
 
 __all__ = [
     "ClusterError",
@@ -19,6 +20,7 @@ __all__ = [
     "DataError",
     "InterruptError",
     "MtdistError",
+    "TrainResult",
     "Translator",
     "__version__",
     "export",
@@ -34,6 +36,7 @@ _LAZY_MODULES = {
     "export": "mtdist.interop.export",
     "load_config": "mtdist.config.parsing.resolve",
     "Translator": "mtdist.decoding.translator",
+    "TrainResult": "mtdist.training.result",
     "train": "mtdist.training.commands.train",
 }
 

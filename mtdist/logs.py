@@ -1,6 +1,7 @@
 """This module sets up logging, with the same prefix on each line as fairseq's."""
 
 import logging
+import re
 from typing import TextIO
 
 
@@ -12,3 +13,8 @@ def log_to(stream: TextIO, level: int = logging.INFO) -> None:
         format="%(asctime)s | %(levelname)s | %(name)s | %(message)s",
         datefmt="%Y-%m-%d %H:%M:%S",
     )
+
+
+def escape_controls(text: str) -> str:
+    """Escape control characters, so that a user's text cannot steer a terminal or forge a line."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda match: ascii(match[0])[1:-1], text)

@@ -30,6 +30,7 @@ from mtdist.training.saving.saver import Saver, SaveRequest
 from mtdist.training.saving.starting import find_starting_point
 from mtdist.training.saving.sync import open_save_folder
 from mtdist.training.step import TrainingStep
+from mtdist.training.text_validator import TextValidator
 from mtdist.training.train_state import TrainState
 from mtdist.training.trainer import Trainer
 from mtdist.training.validator import Criterion, Validator, make_score
@@ -117,7 +118,7 @@ def _update_batch_plan(train_state: TrainState, data: TrainingData) -> None:
 
 
 def _drop_incomparable_best_score(
-    train_state: TrainState, data: TrainingData, validator: Validator
+    train_state: TrainState, data: TrainingData, validator: Validator | TextValidator
 ) -> None:
     """Forget the best score if it was measured on other data or with other settings."""
     if not (train_state.best and data.valid):
@@ -146,21 +147,23 @@ def _build_step(
 
 def _build_validator(
     state: ModelState, data: TrainingData, connection: Connection, supervisor: SupervisorLink
-) -> Validator:
+) -> Validator | TextValidator:
     validation, optimization = data.config.validation, data.config.optimization
     limits = BatchLimits(
         validation.max_tokens_valid or data.limits.max_tokens,
         validation.batch_size_valid or data.limits.max_sentences,
         data.limits.multiple,
     )
-    return Validator(
-        validation.scoring,
+    shared = (
         Criterion(optimization.label_smoothing, optimization.sentence_avg),
         state.tokenizer,
         limits.with_token_limit(connection.memory_budgets.get("validation")),
         connection.group,
         supervisor.heartbeat,
     )
+    if data.config.is_from_text:
+        return TextValidator(validation, *shared)
+    return Validator(validation.scoring, *shared)
 
 
 def _open_run_files(

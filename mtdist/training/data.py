@@ -12,12 +12,13 @@ from mtdist.config.options import Values
 from mtdist.config.sections.data import TRAINING_TOKENS
 from mtdist.config.sections.model import ModelConfig
 from mtdist.data.batching import BatchLimits, EpochPlan, find_fitting_pairs
-from mtdist.data.corpus import Dataset, Digest, ParallelCorpus
+from mtdist.data.corpus import Dataset, Digest, Indices, ParallelCorpus
 from mtdist.data.databin.dataset import DataBinDataset
 from mtdist.data.digest import combine_digests
 from mtdist.data.prepared.dataset import PreparedDataset
 from mtdist.errors import ConfigError, DataError
 from mtdist.text.tokenizer import Tokenizer
+from mtdist.training.reports import opening
 
 logger = logging.getLogger(__name__)
 
@@ -130,25 +131,41 @@ class TrainingData:
                 )
 
     def log_vocabularies_and_validation(self) -> None:
-        """Log the sizes of the vocabularies and of the validation corpora."""
+        """Log the sizes of the vocabularies and of the validation and test corpora."""
         sizes = self.tokenizer.source_size, self.tokenizer.target_size
-        for language, size in zip(self.tokenizer.language_pairs[0], sizes, strict=True):
-            logger.info("[%s] dictionary: %d types", language, size)
+        if self.config.is_from_text:
+            opening.log_vocabulary(self.tokenizer)
+        else:
+            for language, size in zip(self.tokenizer.language_pairs[0], sizes, strict=True):
+                logger.info("[%s] dictionary: %d types", language, size)
         model = self.config.model
         for corpus in self.valid:
             usable = find_fitting_pairs(
                 corpus, model.max_source_positions, model.max_target_positions
             )
             _require_usable_pairs(len(usable), corpus)
-            self.log_corpus(corpus, usable=len(corpus))
+            if self.config.is_from_text:
+                opening.log_judging_set("validation", corpus, too_long=len(corpus) - len(usable))
+            else:
+                _log_parts(corpus)
+        for corpus in self.test:
+            opening.log_judging_set("test", corpus)
 
-    def log_corpus(self, corpus: ParallelCorpus, usable: int) -> None:
+    def log_corpus(self, corpus: ParallelCorpus, usable: Indices) -> None:
         """Log the size of each part of `corpus`, and warn if not all its pairs are `usable`."""
-        _require_usable_pairs(usable, corpus)
-        for part in corpus.parts:
-            logger.info(f"{part.location} {part.name} {part.languages} {part.size} examples")
-        if dropped := len(corpus) - usable:
+        _require_usable_pairs(len(usable), corpus)
+        if self.config.is_from_text:
+            dropped = opening.log_epoch(corpus, usable)
+        else:
+            dropped = len(corpus) - len(usable)
+            _log_parts(corpus)
+        if dropped:
             logger.warning("%d %s pairs are left out: %s", dropped, corpus.name, _USABLE_PAIR_RULE)
+
+
+def _log_parts(corpus: ParallelCorpus) -> None:
+    for part in corpus.parts:
+        logger.info(f"{part.location} {part.name} {part.languages} {part.size} examples")
 
 
 def _require_memory_for(model: ModelConfig, tokenizer: Tokenizer) -> None:

@@ -8,12 +8,13 @@ from mtdist.data.corpus import Indices
 from mtdist.training.data import TrainingData
 from mtdist.training.reports.link_cost import LinkCost
 from mtdist.training.step import TrainingStep
+from mtdist.training.text_validator import TextValidator
 from mtdist.training.validator import Validator
 
 
 def dry_run(
     step: TrainingStep,
-    validator: Validator,
+    validator: Validator | TextValidator,
     data: TrainingData,
     connection: Connection,
     micro_batches: Sequence[Indices],
@@ -45,4 +46,6 @@ def dry_run(
             micro_batch_seconds=max(group.all_gather_list(seconds)),
             micro_batches=config.count_micro_batches_per_update(epoch),
             world_size=group.world_size,
+            is_total_fixed=config.batches.micro_batches_per_update is not None,
+            chosen_max_tokens=(config.preparation.choices or {}).get("max_tokens"),
         ).log()

@@ -14,6 +14,7 @@ from mtdist.checkpoint.file import ResumeState, Score, Tensors, UnknownFeatureEr
 from mtdist.config.options import Values
 from mtdist.config.sections.optimization import OptimizationConfig
 from mtdist.data.batching import EpochPlan
+from mtdist.training.result import Scores
 
 Stats = dict[str, float]
 """Statistics by the names that they have in the log."""
@@ -63,6 +64,10 @@ class BestScore:
     patience_was_reset: bool = False
     """Whether a score counts as an improvement if it beats only `best_since_patience_reset`."""
     best_since_patience_reset: Score | None = None
+    num_updates: int | None = None
+    """The update after which this score was reached, if that is known."""
+    scores: Scores = field(default_factory=dict)
+    """All scores of the same validation."""
 
 
 @dataclass
@@ -118,6 +123,8 @@ class TrainState:
     best: BestScore | None = None
     best_bleu: float | None = None
     """The highest validation BLEU so far, even if another metric decides `best`."""
+    latest_scores: Scores = field(default_factory=dict)
+    """The scores of the latest validation. They are a checkpoint's own if it has a score."""
     score_resets: int = 0
     """The number of times that the best score was reset. It is part of each comparison key."""
     plateau_scheduler: PlateauState = field(default_factory=PlateauState)
@@ -159,6 +166,12 @@ class TrainState:
             return True
         return False
 
+    def record_all_scores(self, scores: Scores, score: Score | None) -> None:
+        """Keep all scores of a validation, after `record_score` has counted its `score`."""
+        self.latest_scores = scores
+        if self.best and self.best.score is score:
+            self.best.num_updates, self.best.scores = self.num_updates, scores
+
     def has_exhausted_patience(self, patience: int) -> bool:
         return self.best is not None and 0 < patience <= self.best.num_bad_validations
 
@@ -187,6 +200,7 @@ class TrainState:
             self.plateau_scheduler = PlateauState()
         if "optimizer" in parts or "meters" in parts:
             self.best, self.best_bleu, self.score_resets = None, None, self.score_resets + 1
+            self.latest_scores = {}
         if "meters" in parts:
             self.default_warmup.began_at -= self.seconds
             self.seconds, self.epoch_totals = 0.0, StepStats()

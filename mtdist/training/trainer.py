@@ -21,16 +21,20 @@ from mtdist.training.loss_scaler import DivergedError, LossScaler
 from mtdist.training.model_state import ModelState
 from mtdist.training.optim.schedule import step_plateau_scheduler
 from mtdist.training.parallel.drift import repair_drift
+from mtdist.training.reports.expected_time import ExpectedTime
 from mtdist.training.reports.monitor import Monitor
 from mtdist.training.reports.reporter import Reporter
+from mtdist.training.result import Scores
 from mtdist.training.saving.saver import Saver, SaveRequest
 from mtdist.training.step import ControlSignals, TrainingStep
+from mtdist.training.text_validator import TextValidator
 from mtdist.training.train_state import TrainState
 from mtdist.training.validator import Validator, make_score
 
 logger = logging.getLogger(__name__)
 
 _UPDATES_BETWEEN_DRIFT_CHECKS = 100
+_BATCH_STATS = ("wps", "wpb", "bsz")  # these describe a validation, and not the model
 
 
 class _Assessment(NamedTuple):
@@ -56,7 +60,7 @@ class Trainer:
     state: ModelState
     step: TrainingStep
     loss_scaler: LossScaler
-    validator: Validator
+    validator: Validator | TextValidator
     saver: Saver
     reporter: Reporter
     monitor: Monitor
@@ -64,6 +68,7 @@ class Trainer:
     """The run's time at the last save, in seconds."""
     _seconds_of_earlier_attempts: float = field(init=False)
     _current_corpus: ParallelCorpus | None = None
+    _expected_time: ExpectedTime | None = None
     _is_starting: bool = True
     """Whether this attempt has yet to take a step."""
 
@@ -105,6 +110,10 @@ class Trainer:
                 train_state.epoch_totals += stats
                 self.monitor.record_update(stats)
                 self.reporter.report_update(stats, start // per_update + 1, updates_in_epoch)
+                if (expected := self._expected_time) and expected.log_if_known(
+                    self.monitor.recent_updates, updates_in_epoch
+                ):
+                    self._expected_time = None
             due = find_due_actions(
                 self.config,
                 train_state,
@@ -116,9 +125,14 @@ class Trainer:
 
     def _begin_corpus(self, corpus: ParallelCorpus, micro_batches: list[Indices]) -> None:
         """Log a corpus. For the attempt's first one, also check that its batches fit in memory."""
-        self.data.log_corpus(corpus, usable=len(self._train_state.plan.find_usable_pairs(corpus)))
+        self.data.log_corpus(corpus, self._train_state.plan.find_usable_pairs(corpus))
         if self._current_corpus is None:
             dry_run(self.step, self.validator, self.data, self.connection, micro_batches)
+            if isinstance(self.validator, TextValidator):
+                tokens = sum(int(valid.target.lengths.sum()) for valid in self.data.valid)
+                self._expected_time = ExpectedTime(
+                    self.config, self._train_state, tokens, self.validator.search_seconds
+                )
         self._current_corpus = corpus
 
     def _run_due_actions(self, due: DueActions, signals: ControlSignals) -> None:
@@ -169,9 +183,14 @@ class Trainer:
         train_state, model = self._train_state, self.state.gather_model()
         metric = self.config.validation.best_checkpoint_metric
         is_finite, score, is_best = True, None, False
+        scores: Scores = {}
         for corpus in self.data.valid:
-            stats = self.validator.validate(model, corpus)
-            stats["num_updates"] = train_state.num_updates
+            by_name = self.validator.validate_by_name(model, corpus)
+            for name, stats in by_name.items():
+                if all(map(math.isfinite, stats.values())):
+                    scores[name] = {k: v for k, v in stats.items() if k not in _BATCH_STATS}
+                stats["num_updates"] = train_state.num_updates
+            stats = by_name[corpus.name]
             is_finite &= math.isfinite(stats["loss"])
             if is_finite and corpus is self.data.valid[0]:
                 bleu_tokenizer = self.validator.choose_bleu_tokenizer(corpus)
@@ -182,7 +201,8 @@ class Trainer:
                     train_state.best_bleu = max(stats["bleu"], train_state.best_bleu or 0)
                 if train_state.best and train_state.best.num_validations > 1:
                     stats[f"best_{metric}"] = train_state.best.score.value
-            self.reporter.report_validation(corpus.name, stats)
+            self.reporter.report_validation(by_name)
+        train_state.record_all_scores(scores, score)
         return _Assessment(is_finite, score, is_best)
 
     def _save(self, epoch: int, extra_names: tuple[str, ...], weights: _Assessment) -> bool:

@@ -5,9 +5,10 @@ The ranks share the work, and the result is the same for any number of ranks.
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -34,9 +35,12 @@ from mtdist.metrics.scorers import (
 from mtdist.model.protocol import TranslationModel
 from mtdist.text.tokenizer import Tokenizer
 from mtdist.training.out_of_memory import restart_if_out_of_memory
+from mtdist.training.result import Scores
 from mtdist.training.train_state import Stats, StepStats
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _SCORING_OPTIONS = ("eval_bleu_remove_bpe", "eval_bleu_detok", "eval_tokenized_bleu")
 
@@ -48,8 +52,20 @@ class Criterion(NamedTuple):
     sentence_avg: bool
 
 
+def map_over_ranks(
+    group: Group, model: TranslationModel, work: Callable[[T], Any], batches: Sequence[T]
+) -> list[Any]:
+    """Share the batches between the ranks, with `model` in evaluation mode. All get all results."""
+    model.eval()
+    local_results = [work(batch) for batch in batches[group.rank :: group.world_size]]
+    model.train()
+    by_rank = group.all_gather_list(local_results)
+    # Restore the batches' order, so that sums round the same for any number of ranks.
+    return [by_rank[i % group.world_size][i // group.world_size] for i in range(len(batches))]
+
+
 class Validator:
-    """This class scores a model on validation splits."""
+    """This class scores a model on validation splits of token ids."""
 
     def __init__(
         self,
@@ -74,27 +90,15 @@ class Validator:
     def validate(self, model: TranslationModel, corpus: ParallelCorpus) -> Stats:
         """Return the split's losses, scores and sizes. Every rank must call this."""
         logger.info('begin validation on "%s" subset', corpus.name)
-        started, group, search = time.perf_counter(), self._group, self._config.search
+        started = time.perf_counter()
         pairs = find_fitting_pairs(corpus, model.max_source_positions, model.max_target_positions)
         if not len(pairs):
             raise DataError(f"Every pair in {corpus.location} is too long for the model.")
         if (too_long := len(corpus) - len(pairs)) and corpus.name not in self._warned_about:
             self._warned_about.add(corpus.name)
             logger.warning("%d %s pairs are too long for the model", too_long, corpus.name)
-        batches = batch_pairs(corpus, pairs, self._limits)
-        model.eval()
-        local_results = [
-            self._evaluate(model, corpus, batch, search)
-            for batch in batches[group.rank :: group.world_size]
-        ]
-        model.train()
-        by_rank = group.all_gather_list(local_results)
-        # Restore the batches' order, so that the sums round the same for any number of ranks.
-        results = [
-            by_rank[i % group.world_size][i // group.world_size] for i in range(len(batches))
-        ]
-        totals = sum((StepStats(*sums, batches=1) for sums, _ in results), StepStats())  # type: ignore[misc]
-        scores = self._score_translations(corpus, [pair for _, texts in results for pair in texts])
+        totals, texts = self.evaluate_pairs(model, corpus, pairs)
+        scores = self._score_translations(corpus, texts)
         speed = {"wps": totals.tokens / (time.perf_counter() - started)}
         return (
             totals.compute_losses(self._criterion.sentence_avg)
@@ -102,6 +106,20 @@ class Validator:
             | speed
             | totals.compute_batch_sizes()
         )
+
+    def validate_by_name(self, model: TranslationModel, corpus: ParallelCorpus) -> Scores:
+        """Return the result of `validate` under the split's name."""
+        return {corpus.name: self.validate(model, corpus)}
+
+    def evaluate_pairs(
+        self, model: TranslationModel, corpus: ParallelCorpus, pairs: Indices
+    ) -> tuple[StepStats, list[list[str]]]:
+        """Return the pairs' summed losses, and each hypothesis with its reference."""
+        evaluate = partial(self._evaluate, model, corpus, search=self._config.search)
+        batches = batch_pairs(corpus, pairs, self._limits)
+        results = map_over_ranks(self._group, model, evaluate, batches)
+        totals = sum((StepStats(*sums, batches=1) for sums, _ in results), StepStats())  # type: ignore[misc]
+        return totals, [pair for _, texts in results for pair in texts]
 
     def dry_run(self, model: TranslationModel, corpus: ParallelCorpus) -> None:
         """Run out of memory now if this rank's part of a validation would. No state changes."""
@@ -202,6 +220,7 @@ def make_score(
         search = validation.scoring.search
         settings = {name: flatten(search)[name] for name in find_non_defaults(search)}
         settings |= {name: getattr(validation.scoring, name) for name in _SCORING_OPTIONS}
+        settings |= flatten(validation.splitting)
         if validation.best_checkpoint_metric == "bleu":
             settings["tokenizer"] = bleu_tokenizer
     elif validation.best_checkpoint_metric == "loss":

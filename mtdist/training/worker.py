@@ -18,7 +18,9 @@ from mtdist.errors import DataError, describe_os_error
 from mtdist.model.device import describe_device, is_out_of_memory, list_fast_precisions, pick_device
 from mtdist.training.build import build_trainer
 from mtdist.training.data import TrainingData
+from mtdist.training.ending import conclude_run
 from mtdist.training.out_of_memory import make_model_too_large_error
+from mtdist.training.result import write_result
 from mtdist.training.saving.restore_file import require_restore_file_in_group
 
 logger = logging.getLogger("mtdist.training")
@@ -40,6 +42,7 @@ def main() -> None:
         try:
             with build_trainer(data, device, precision, connection, supervisor) as trainer:
                 trainer.train()
+                write_result(conclude_run(trainer, supervisor.heartbeat))
         except Exception as error:
             if is_out_of_memory(error):  # not in a batch, so smaller slices would not help
                 raise make_model_too_large_error(describe_device(device)) from None

@@ -8,6 +8,7 @@ ranks needs `Runs`. To inject a fault here, use `monkeypatch`.
 import gc
 import io
 import logging
+import os
 import signal
 import sys
 import time
@@ -17,9 +18,11 @@ from unittest import mock
 
 import torch
 
+import mtdist
 from mtdist.cli.main import main
 from mtdist.cluster.net.messages import Assignment, Start, decode, encode
 from mtdist.training import worker
+from mtdist.training.result import RESULT_FILE_VARIABLE
 from tests.support.runs import RECIPE
 
 
@@ -68,6 +71,17 @@ class InProcessRuns:
         gc.collect()  # which closes the run's files, and so unlocks its save folder
         return FinishedCommand(exit_code, stdout.getvalue(), stderr.getvalue())
 
+    def call(self, *files, **options):
+        """Call `mtdist.train` with this config, in `self.folder`, and return its result."""
+        with (
+            chdir(self.folder),
+            _restoring_global_state(),
+            mock.patch("mtdist.training.commands.train.launch", _run_worker),
+        ):
+            result = mtdist.train(mtdist.load_config(*files, **options))
+        gc.collect()
+        return result
+
 
 @contextmanager
 def _restoring_global_state():
@@ -84,7 +98,10 @@ def _restoring_global_state():
 
 def _run_worker(job):
     assert job.placement.world_size == 1, "several ranks need real processes"
-    with mock.patch.object(worker, "supervised", return_value=nullcontext(_DirectLink(job))):
+    with (
+        mock.patch.object(worker, "supervised", return_value=nullcontext(_DirectLink(job))),
+        mock.patch.dict(os.environ, {RESULT_FILE_VARIABLE: job.environment[RESULT_FILE_VARIABLE]}),
+    ):
         worker.main()
 
 

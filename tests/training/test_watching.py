@@ -54,6 +54,7 @@ def test_each_ranks_time_is_split_into_compute_link_and_waiting():
         ({"max_epoch": 2}, 0.2, 16),
         ({"max_epoch": 2, "max_update": 5}, 0.8, 1),
         ({"max_epoch": 200, "stop_time_hours": 0.1}, 64 / 360, 296),
+        ({"max_epoch": 1, "stop_time_hours": 0.025}, 64 / 90, 6),
         ({}, 0.4, 6),
     ],
 )
@@ -69,11 +70,13 @@ def test_a_large_runs_panel_loses_no_figure_in_80_columns():
     device, link = "cuda:0 (NVIDIA GeForce RTX 4090) in bf16", "NCCL over plain sockets on enp5s0f1"
     status = Status("training", device, link, 123, 1234567, 0.5, 100 * 3600, True, 3.25, 1234567)
     status.best, status.ranks = {"nll_loss": 2.5, "bleu": 28.456}, ranks
+    status.latest = {"dev": 2.5, "dev/en-de": 2.25, "[dev]": 3}
     console = Console(width=80, record=True)
     console.print(render_panel(status))
     text = console.export_text()
     wanted = ["update 1,234,567", "50% of the epoch  100 h 00 min left", "1,234,567 tokens/s"]
     wanted += ["best BLEU 28.46", device, link, "12 [gpu]-node"]
+    wanted += ["latest nll_loss: dev 2.50,  dev/en-de 2.25,  [dev] 3.00"]
     assert [phrase for phrase in wanted if phrase not in text] == []
     assert len(re.findall(r"█{15}▒{6}░{3} +62% +25% +14%", text)) == 2
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from mtdist.config.options import Flag, section
+from mtdist.config.sections.decoding import SentenceSplitConfig
 from mtdist.config.sections.scoring import TranslationScoringConfig
 from mtdist.config.value_types import CommaList, Text
 from mtdist.errors import ConfigError
@@ -35,6 +36,7 @@ class ValidationConfig:
     """Treat higher scores as better. This is automatic for bleu and chrf, and an error for a
     loss."""
     scoring: TranslationScoringConfig
+    splitting: SentenceSplitConfig
 
     def __post_init__(self) -> None:
         if self.selects_by_translations and not self.scoring.eval_bleu:

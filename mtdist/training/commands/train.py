@@ -19,6 +19,12 @@ from mtdist.logs import log_to
 from mtdist.training.data import TrainingData
 from mtdist.training.from_text.other_nodes import make_join_data, prepare_and_launch
 from mtdist.training.reports.status_outputs import require_replaceable_status_file, show_status
+from mtdist.training.result import (
+    RESULT_FILE_VARIABLE,
+    TrainResult,
+    read_result,
+    reserve_result_file,
+)
 from mtdist.training.saving.restore_file import make_missing_file_error
 
 logger = logging.getLogger(__name__)
@@ -33,12 +39,15 @@ _WORKER_ENVIRONMENT = {
 }
 
 
-def train(config: TrainConfig) -> None:
+def train(config: TrainConfig) -> TrainResult:
     """Run this node's part of a training run to its end, as `mtdist train` does.
 
+    Returns this node's best checkpoint and its scores.
     Raises an `MtdistError` if the run fails, or an `InterruptError` if a signal stops it.
     """
     log_to(sys.stdout)
+    if config.validation.splitting.no_sentence_split and not config.is_from_text:
+        raise ConfigError("--no-sentence-split is for training from text, and not for a data-bin.")
     placement = place_ranks(config.cluster, gpus := count_gpus(config.device))
     if 0 in placement.local_ranks:
         _require_dashboard_libraries(config.log)
@@ -46,7 +55,7 @@ def train(config: TrainConfig) -> None:
     return prepare_and_launch(config, placement, gpus, _launch)
 
 
-def _launch(config: TrainConfig, placement: Placement, inputs: TextInputs | None) -> None:
+def _launch(config: TrainConfig, placement: Placement, inputs: TextInputs | None) -> TrainResult:
     save_dir = config.checkpoints.save_dir
     is_save_dir_read_only = config.checkpoints.no_save and has_any_checkpoint(save_dir)
     if is_save_dir_read_only:
@@ -67,6 +76,7 @@ def _launch(config: TrainConfig, placement: Placement, inputs: TextInputs | None
     with (
         nullcontext() if is_save_dir_read_only else lock_save_dir(save_dir, placement.rendezvous),
         show_status(config.log, is_first_on_node=placement.first_local_rank == 0) as on_status,
+        reserve_result_file() as result_file,
     ):
         job = Job(
             "mtdist.training.worker",
@@ -75,11 +85,12 @@ def _launch(config: TrainConfig, placement: Placement, inputs: TextInputs | None
             placement,
             facts=summary.facts,
             data_digest=summary.digest,
-            environment=_WORKER_ENVIRONMENT,
+            environment=_WORKER_ENVIRONMENT | {RESULT_FILE_VARIABLE: str(result_file)},
             join_data=make_join_data(config, summary, inputs),
             on_status=on_status,
         )
         launch(job)
+        return read_result(result_file)
 
 
 def _check_restore_file(config: TrainConfig, *, is_only_node: bool) -> None:

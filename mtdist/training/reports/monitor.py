@@ -21,6 +21,7 @@ from mtdist.training.train_state import StepStats, TrainState
 _RECENT_UPDATES = 100
 _LOSS_UPDATES = 20
 _RANKS_SHOWN = 8
+_SETS_SHOWN = 12
 
 
 class _Update(NamedTuple):
@@ -32,7 +33,7 @@ class _Position(NamedTuple):
     """A `_Position` says how far a run has come, in three units."""
 
     seconds: float
-    fraction_of_run: float
+    updates: float
     epochs: float
 
 
@@ -57,6 +58,10 @@ class Monitor:
         """The position after the first update of this attempt."""
         self._activity = "training"
         supervisor.get_status = self._describe_status
+
+    @property
+    def recent_updates(self) -> list[StepStats]:
+        return [update.stats for update in self._recent]
 
     def record_update(self, stats: StepStats) -> None:
         self._recent.append(_Update(stats, self._timings.latest))
@@ -84,11 +89,14 @@ class Monitor:
         )
         self._estimate_time_left(status)
         if state.best:
-            status.best[state.best.score.metric] = state.best.score.value
+            metric = state.best.score.metric
+            status.best[metric] = state.best.score.value
+            by_name = islice(state.latest_scores.items(), _SETS_SHOWN)
+            status.latest = {name: scores[metric] for name, scores in by_name if metric in scores}
         if state.best_bleu is not None:
             status.best["bleu"] = state.best_bleu
         if self._recent:
-            stats = sum((update.stats for update in self._recent), StepStats())
+            stats = sum(self.recent_updates, StepStats())
             latest = (update.stats for update in islice(reversed(self._recent), _LOSS_UPDATES))
             status.loss = sum(latest, StepStats()).compute_losses(self._config.sentence_avg)["loss"]
             status.tokens_per_second = stats.tokens / stats.seconds
@@ -96,21 +104,25 @@ class Monitor:
         return asdict(status)
 
     def _measure_position(self) -> _Position:
-        state, hours = self._state, self._config.stop_time_hours
-        by_time = state.seconds / 3600 / hours if hours else 0
-        share = min(1, max(state.compute_fraction_done(self._config), by_time))
-        return _Position(state.seconds, share, state.epoch - 1 + state.epoch_fraction)
+        state = self._state
+        return _Position(state.seconds, state.num_updates, state.epoch - 1 + state.epoch_fraction)
 
     def _estimate_time_left(self, status: Status) -> None:
         """Estimate the time left from this attempt's speed, validation and saving included."""
         config, now = self._config, self._measure_position()
-        seconds, share, epochs = np.subtract(now, self._start or now).tolist()
-        status.is_open_ended = not (config.max_epoch or config.max_update or config.stop_time_hours)
-        status.share_done = (
-            self._state.epoch_fraction if status.is_open_ended else now.fraction_of_run
+        limits = _Position(config.stop_time_hours * 3600, config.max_update, config.max_epoch)
+        gains = _Position(*np.subtract(now, self._start or now).tolist())
+        status.is_open_ended = not any(limits)
+        if status.is_open_ended:
+            limits = limits._replace(epochs=self._state.epoch)
+        # The limit that is reached first need not be the one that is nearest now.
+        units = [unit for unit in zip(limits, now, gains, strict=True) if unit[0]]
+        share = min(1, max(done / limit for limit, done, _ in units))
+        status.share_done = self._state.epoch_fraction if status.is_open_ended else share
+        status.seconds_left = min(
+            (max(0, limit - done) * gains.seconds / gain for limit, done, gain in units if gain),
+            default=None,
         )
-        if gained := epochs if status.is_open_ended else share:
-            status.seconds_left = (1 - status.share_done) * seconds / gained
 
     def _split_rank_times(self, seconds: float) -> list[RankTime]:
         """Split `seconds`, the recent updates' time, into its parts for the slowest ranks."""

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from mtdist.config.commands.train import TrainConfig
 from mtdist.training.optim.schedule import compute_learning_rate
 from mtdist.training.reports.dashboards import Dashboards
+from mtdist.training.result import ALL_LINES, Scores
 from mtdist.training.saving.run_files import RunFiles
 from mtdist.training.train_state import Stats, StepStats, TrainState
 
@@ -72,9 +73,10 @@ class Reporter:
             log_summary("train", {"epoch": epoch}, stats, self._config.log.log_format)
             self._publish("train", "train", stats)
 
-    def report_validation(self, split: str, stats: Stats) -> None:
-        log_summary(split, {"epoch": self._state.epoch}, stats, self._config.log.log_format)
-        self._publish("valid", split, stats, split=split)
+    def report_validation(self, by_name: Scores) -> None:
+        for name, stats in by_name.items():
+            log_summary(name, {"epoch": self._state.epoch}, stats, self._config.log.log_format)
+            self._publish("valid", name, stats, split=name)
 
     def report_drift(self, ranks: list[int]) -> None:
         """Record that the weights of `ranks` differed from rank 0's, and warn the first time."""
@@ -123,8 +125,9 @@ class Reporter:
 
 def log_summary(tag: str, counters: Mapping[str, int], stats: Stats, log_format: str) -> None:
     """Log the line that ends an epoch (`tag` is "train") or the validation of the split `tag`."""
-    # chrF goes last, so that fairseq's fields keep their places.
-    shown = _format_stats(dict(sorted(stats.items(), key=lambda item: item[0] == "chrf")))
+    # mtdist's own fields go last, so that fairseq's keep their places.
+    order = sorted(stats, key=lambda name: name.startswith(("chrf", "lines", ALL_LINES)))
+    shown = _format_stats({name: stats[name] for name in order})
     if log_format == "json":
         line = json.dumps({**counters, **{f"{tag}_{name}": value for name, value in shown.items()}})
     else:
@@ -137,7 +140,7 @@ def log_summary(tag: str, counters: Mapping[str, int], stats: Stats, log_format:
 def _format_stats(stats: Stats) -> dict[str, str]:
     shown = {}
     for name, value in stats.items():
-        decimals = _DECIMALS.get(name.removeprefix("best_"))
+        decimals = _DECIMALS.get(name.removeprefix("best_").removeprefix(ALL_LINES))
         rounded = value if decimals is None else round(value, decimals)
         shown[name] = str(value) if isinstance(value, int) else f"{rounded:g}"
     return shown

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+METRIC_NAMES = {"bleu": "BLEU", "chrf": "chrF"}
+
 
 @dataclass(frozen=True)
 class RankTime:
@@ -34,3 +36,12 @@ class Status:
     best: dict[str, float] = field(default_factory=dict)
     """The best validation score so far, by metric."""
     ranks: list[RankTime] = field(default_factory=list)
+    latest: dict[str, float] = field(default_factory=dict)
+    """The latest score of each validation set and language pair, in the first metric of `best`."""
+
+
+def format_duration(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{minutes} min" if minutes < 100 else f"{minutes // 60} h {minutes % 60:02d} min"

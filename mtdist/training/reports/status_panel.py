@@ -6,10 +6,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from mtdist.training.reports.status import RankTime, Status
+from mtdist.logs import escape_controls
+from mtdist.training.reports.status import METRIC_NAMES, RankTime, Status, format_duration
 
 _BAR_STYLES = {"compute": ("█", "green"), "link": ("▒", "yellow"), "waiting": ("░", "red")}
-_METRIC_NAMES = {"bleu": "BLEU", "chrf": "chrF"}
 _BAR_CELLS = 24
 
 
@@ -20,6 +20,7 @@ def render_panel(status: Status | None) -> RenderableType:
     lines = [
         _render_progress(status),
         _render_statistics(status),
+        *([_render_latest_scores(status)] if len(status.latest) > 1 else []),
         *map(_render_line, filter(None, (status.device, status.connection))),
     ]
     if len(status.ranks) > 1:
@@ -30,7 +31,7 @@ def render_panel(status: Status | None) -> RenderableType:
 
 def _render_progress(status: Status) -> RenderableType:
     time_left = (
-        f"  {_format_duration(status.seconds_left)} left" if status.seconds_left is not None else ""
+        f"  {format_duration(status.seconds_left)} left" if status.seconds_left is not None else ""
     )
     row = Table.grid(padding=(0, 2), expand=True)
     for ratio in (None, 1, None):
@@ -44,7 +45,7 @@ def _render_progress(status: Status) -> RenderableType:
 
 
 def _render_statistics(status: Status) -> RenderableType:
-    statistics = [f"best {_METRIC_NAMES.get(m, m)} {value:.2f}" for m, value in status.best.items()]
+    statistics = [f"best {METRIC_NAMES.get(m, m)} {value:.2f}" for m, value in status.best.items()]
     if status.loss is not None:
         statistics = [
             f"loss {status.loss:.3f}",
@@ -52,6 +53,12 @@ def _render_statistics(status: Status) -> RenderableType:
             *statistics,
         ]
     return _render_line(*statistics, style="bold")
+
+
+def _render_latest_scores(status: Status) -> RenderableType:
+    metric = next(iter(status.best))
+    scores = (f"{escape_controls(name)} {value:.2f}" for name, value in status.latest.items())
+    return Text(f"latest {METRIC_NAMES.get(metric, metric)}: {',  '.join(scores)}")
 
 
 def _render_line(*parts: str, style: str = "") -> Text:
@@ -72,10 +79,3 @@ def _render_rank_table(ranks: list[RankTime]) -> RenderableType:
             bar.append(mark * (round(filled * _BAR_CELLS) - len(bar)), colour)
         table.add_row(Text(f"{times.rank} {times.host}"), bar, *(f"{s:.0%}" for s in shares))
     return table
-
-
-def _format_duration(seconds: float) -> str:
-    minutes = round(seconds / 60)
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{minutes} min" if minutes < 100 else f"{minutes // 60} h {minutes % 60:02d} min"

@@ -1,0 +1,116 @@
+"""This module translates lines of raw text as `mtdist translate` does, shared between the ranks."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from mtdist.cluster.worker.group import Group
+from mtdist.config.sections.decoding import DECODING_TOKENS, SearchConfig
+from mtdist.data.batching import BatchLimits, batch_by_length
+from mtdist.data.corpus import Indices, ParallelCorpus, SentencesInMemory
+from mtdist.decoding.beam_search import beam_search, compute_length_limit
+from mtdist.decoding.fairseq_order import batch_lines, draw_order
+from mtdist.model.protocol import TranslationModel
+from mtdist.text.segments import LineSegmenter, SegmentedLines, compute_segment_limit
+from mtdist.text.tokenizer import LanguagePair, Tokenizer
+from mtdist.training.out_of_memory import restart_if_out_of_memory
+from mtdist.training.validator import map_over_ranks
+
+_ORDER_SEED = 1  # as in `Searcher.search_lines`
+
+
+class _Batch(NamedTuple):
+    """This tuple names the segments that are searched together."""
+
+    sources: SentencesInMemory
+    indices: Indices
+    width: int
+    """The source length from which the limit on the translations' length follows."""
+
+
+@dataclass(frozen=True)
+class TextSearch:
+    """This class searches with a model in training. Its output is the same for any world size."""
+
+    config: SearchConfig
+    splits_sentences: bool
+    tokenizer: Tokenizer
+    limits: BatchLimits
+    group: Group
+    heartbeat: Callable[[], None]
+
+    def translate(
+        self, model: TranslationModel, lines: Sequence[str], languages: LanguagePair
+    ) -> list[str]:
+        """Return one translation for each line. Every rank must call this."""
+        segmented = self._segment(model, lines, languages)
+        batches = self._make_batches(model, segmented)
+        found = map_over_ranks(self.group, model, partial(self._search, model), batches)
+        by_index = {
+            index: ids
+            for batch, outputs in zip(batches, found, strict=True)
+            for index, ids in zip(batch.indices.tolist(), outputs, strict=True)
+        }
+        return segmented.join([by_index[index] for index in range(len(by_index))])
+
+    def dry_run(
+        self, model: TranslationModel, texts: Sequence[tuple[Sequence[str], LanguagePair]]
+    ) -> float:
+        """Take the batch with the largest cache to its limit, and return the seconds per token."""
+
+        def count_steps(batch: _Batch) -> int:
+            return compute_length_limit(self.config, batch.width, model.max_target_positions)
+
+        batches = [
+            batch
+            for lines, languages in texts
+            for batch in self._make_batches(model, self._segment(model, lines, languages))
+        ]
+        if not batches:
+            return 0.0
+        batch = max(batches, key=lambda batch: len(batch.indices) * count_steps(batch))
+        steps, started = count_steps(batch), time.perf_counter()
+        # A later model may not stop before the length limit, so this search must not either.
+        longest = replace(self.config, max_len_a=0, max_len_b=steps, min_len=steps)
+        model.eval()
+        replace(self, config=longest)._search(model, batch)
+        model.train()
+        return (time.perf_counter() - started) / (len(batch.indices) * (steps + 1))
+
+    def _segment(
+        self, model: TranslationModel, lines: Sequence[str], languages: LanguagePair
+    ) -> SegmentedLines:
+        positions = model.max_source_positions, model.max_target_positions
+        limit = compute_segment_limit(self.config, *positions)
+        segmenter = LineSegmenter(self.tokenizer, languages, limit, splits=self.splits_sentences)
+        segmented = segmenter.segment(lines)
+        self.heartbeat()
+        return segmented
+
+    def _make_batches(self, model: TranslationModel, segmented: SegmentedLines) -> list[_Batch]:
+        """Return the batches of `translate`, in slices that fit the limits of validation.
+
+        With --max-len-a a batch decides how long its translations may be, so the two must agree.
+        """
+        limit = model.max_source_positions
+        sources = SentencesInMemory([ids[:-1][: limit - 1] + ids[-1:] for ids in segmented.sources])
+        order = draw_order(len(sources), _ORDER_SEED)
+        return [
+            _Batch(sources, whole[part], int(sources.lengths[whole].max()))
+            for whole in batch_lines(sources, order, BatchLimits(DECODING_TOKENS))
+            for part in batch_by_length(sources.lengths[whole], self.limits)
+        ]
+
+    def _search(self, model: TranslationModel, batch: _Batch) -> list[list[int]]:
+        sources, indices, width = batch
+        generator = torch.Generator(model.device).manual_seed(int(indices[0]))  # for sampling
+        with restart_if_out_of_memory("validation", ParallelCorpus("", sources, sources), indices):
+            found = beam_search(
+                model, sources.take(indices), self.config, source_width=width, generator=generator
+            )
+        self.heartbeat()
+        return [best.tokens for best, *_ in found]
