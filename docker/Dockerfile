@@ -45,16 +45,16 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/${TORCH_BUILD}
 RUN python3 -m venv --upgrade-deps /opt/mtdist/.venv \
     && pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "torch==$TORCH_VERSION"
 
-ARG EXTRAS=plot,tensorboard
+ARG EXTRAS=excel,parquet,plot,tensorboard
 COPY --from=source /opt/mtdist /opt/mtdist
 RUN pip install "/opt/mtdist${EXTRAS:+[$EXTRAS]}" && rm -rf /opt/mtdist/build
 
 # Any user may write the volumes, so that `docker run --user` works with named volumes too.
-RUN useradd --uid 10001 --create-home mtdist && install -d -m 777 /data /checkpoints
+RUN useradd --uid 10001 --create-home mtdist && install -d -m 777 /data /checkpoints /cache
 USER 10001
 WORKDIR /data
-VOLUME ["/data", "/checkpoints"]
-ENV MTDIST_DATA=/data/data-bin MTDIST_STATUS_FILE=/tmp/mtdist-status.json
+VOLUME ["/data", "/checkpoints", "/cache"]
+ENV MTDIST_DATA=/data/data-bin MTDIST_STATUS_FILE=/tmp/mtdist-status.json XDG_CACHE_HOME=/cache
 
 STOPSIGNAL SIGTERM
 HEALTHCHECK --interval=1m CMD ["/opt/mtdist/docker/healthcheck.sh"]

@@ -7,7 +7,7 @@ cluster_file=${MTDIST_CLUSTER_FILE:-$root/configs/cluster.env}
 
 usage() {
     cat <<USAGE
-usage: $0 node0|node1 [mtdist train flags]
+usage: $0 node0|node1 [CORPUS...] [mtdist train flags]
 
 Run it with node0 on one machine and with node1 on the other, in either order.
 Settings come from $cluster_file (MTDIST_CLUSTER_FILE names another file).
@@ -15,9 +15,15 @@ Environment variables of the same names override the file, and flags override bo
 
   MTDIST_NODE0_ADDRESS  node0's address, as node1 reaches it  --distributed-init-method
   MTDIST_PORT           the port that node0 listens on        --distributed-init-method
-  MTDIST_DATA           the data-bin on this machine          --data
+  MTDIST_DATA           a data-bin, or corpora as A:B:C       CORPUS... or --data
+  MTDIST_SOURCE_LANG    the language to translate from        -s
+  MTDIST_TARGET_LANG    the language to translate into        -t
+  MTDIST_LANG_PAIRS     several directions, as en-de,en-fr    --lang-pairs
   MTDIST_RECIPE         a recipe's name, or a YAML file       --config (added on top)
   MTDIST_TOKEN          a secret that admits a node; optional
+
+Example: $0 node0 chat.tsv -s en -t de
+If a YAML file lists the corpora, set MTDIST_DATA to nothing.
 USAGE
 }
 
@@ -27,13 +33,52 @@ fail() {
     exit 2
 }
 
+# Sets the array `paths` to the parts of $1 between colons. A path that exists may hold a colon.
+split_paths() {
+    if [[ -e $1 || -e $root/$1 ]]; then paths=("$1"); else IFS=: read -ra paths <<<"$1"; fi
+}
+
+# Prints the list of paths $1 as the cluster file means it: from home, or from the repository's root.
+make_absolute() {
+    local path paths list=
+    split_paths "$1"
+    for path in "${paths[@]}"; do
+        [[ $path =~ ^(~|\$HOME|\$\{HOME\})(/.*) ]] && path=$HOME${BASH_REMATCH[2]}
+        [[ -z $path || $path == /* ]] || path=$root/$path
+        list+=${path:+:$path}
+    done
+    echo "${list#:}"
+}
+
+# Prints its arguments as a list in JSON.
+format_json_list() {
+    local item list=
+    for item; do
+        item=${item//\\/\\\\}
+        list+=,\"${item//\"/\\\"}\"
+    done
+    echo "[${list#,}]"
+}
+
+# Succeeds if these arguments of `mtdist train` name text. Only mtdist's own parser can tell.
+trains_from_text() {
+    local python
+    python=$(dirname "$(realpath "$mtdist")")/python
+    [[ -x $python ]] || python=python3
+    "$python" -P -c 'import sys
+from mtdist.config.commands.train import TrainConfig
+from mtdist.config.parsing.flags import parse_flags
+sys.exit(not parse_flags(TrainConfig, "mtdist train", sys.argv[1:]).is_from_text)' "$@" &>/dev/null
+}
+
 # The file is read, not sourced, so that the environment wins and a typo is caught.
 # No message quotes a line, since any of them may hold the token.
 read_cluster_file() {
     [[ -f $cluster_file ]] || fail "There is no file $cluster_file."
     local line name value where number=0
     local -A settings=()
-    local setting='^(export[[:blank:]]+)?(MTDIST_(NODE0_ADDRESS|PORT|DATA|RECIPE|TOKEN))[[:blank:]]*=(.*)$'
+    local names='NODE0_ADDRESS|PORT|DATA|SOURCE_LANG|TARGET_LANG|LANG_PAIRS|RECIPE|TOKEN'
+    local setting="^(export[[:blank:]]+)?(MTDIST_($names))[[:blank:]]*=(.*)\$"
     local quoted=$'^[[:blank:]]*("([^"]*)"|\'([^\']*)\')([[:blank:]]+#.*)?$'
     local expansion='^[[:blank:]]*"?(\$[({]|`)'
     while IFS=$' \t\r' read -r line || [[ -n $line ]]; do
@@ -52,9 +97,8 @@ read_cluster_file() {
         else
             read -r value <<<"${value%%[[:space:]]#*}"
         fi
-        if [[ ($name == MTDIST_DATA && -n $value) || ($name == MTDIST_RECIPE && $value == *[./]*) ]]; then
-            value=${value/#\~\//$HOME/}
-            [[ $value == /* ]] || value=$root/$value
+        if [[ $name == MTDIST_DATA || ($name == MTDIST_RECIPE && $value == *[./]*) ]]; then
+            value=$(make_absolute "$value")
         fi
         settings[$name]=$value # as in a shell, a later line replaces an earlier one
     done <"$cluster_file"
@@ -73,6 +117,7 @@ shift
 
 # Compose and the like pass an empty token for none, and that must not switch off the file's.
 [[ -n ${MTDIST_TOKEN:-} ]] || unset MTDIST_TOKEN
+recipe_in_environment=${MTDIST_RECIPE+yes}
 read_cluster_file
 export MTDIST_TOKEN
 host=${MTDIST_NODE0_ADDRESS:-}
@@ -84,17 +129,36 @@ if [[ ($host == 127.* || $host == localhost) && $* != *--distributed-init-method
     echo "node0's address is $host, so both nodes must be on this machine." \
         "For two machines, set MTDIST_NODE0_ADDRESS in $cluster_file." >&2
 fi
+
+mtdist=$root/.venv/bin/mtdist
+[[ -x $mtdist ]] || mtdist=$(command -v mtdist) || fail "mtdist is not installed: run scripts/install.sh."
+
+flags=(
+    --distributed-init-method "tcp://$host:$MTDIST_PORT"
+    --distributed-world-size 2 --distributed-rank "$rank" --nprocs-per-node 1
+)
+split_paths "${MTDIST_DATA:-}"
+if ((${#paths[@]} > 1)) && [[ ! -d ${paths[0]/#\~/$HOME} && " $*" != *" --data"[\ =]* ]]; then
+    flags+=(--corpora "$(format_json_list "${paths[@]}")")
+elif [[ -n ${MTDIST_DATA:-} && " $*" != *" --corpora"[\ =]* ]]; then
+    flags+=(--data "$MTDIST_DATA") # colons between folders separate a data-bin's shards
+fi
+# --lang-pairs would beat -s and -t, wherever they stand.
+[[ ! " $*" =~ \ (-s|-t|--source-lang|--target-lang)[\ =] ]] || MTDIST_LANG_PAIRS=
+flags+=(
+    ${MTDIST_SOURCE_LANG:+--source-lang "$MTDIST_SOURCE_LANG"}
+    ${MTDIST_TARGET_LANG:+--target-lang "$MTDIST_TARGET_LANG"}
+    ${MTDIST_LANG_PAIRS:+--lang-pairs "$MTDIST_LANG_PAIRS"}
+)
+
+# The recipe that the file comes with would override everything that mtdist chooses for text.
+if [[ ${MTDIST_RECIPE:-} == multi30k && -z $recipe_in_environment ]] && trains_from_text "${flags[@]}" "$@"; then
+    echo "mtdist chooses the options for text. To use the file's recipe, add --config multi30k." >&2
+    MTDIST_RECIPE=
+fi
 if [[ -n ${MTDIST_RECIPE:-} && " $*" =~ \ (--config|--arch|-a)[\ =] ]]; then
     echo "${BASH_REMATCH[1]} goes on top of the recipe $MTDIST_RECIPE." \
         "To replace that, set MTDIST_RECIPE to another, or to nothing." >&2
 fi
 
-mtdist=$root/.venv/bin/mtdist
-[[ -x $mtdist ]] || mtdist=$(command -v mtdist) || fail "mtdist is not installed: run scripts/install.sh."
-
-exec "$mtdist" train \
-    ${MTDIST_DATA:+--data "$MTDIST_DATA"} \
-    ${MTDIST_RECIPE:+--config "$MTDIST_RECIPE"} \
-    --distributed-init-method "tcp://$host:$MTDIST_PORT" \
-    --distributed-world-size 2 --distributed-rank "$rank" --nprocs-per-node 1 \
-    "$@"
+exec "$mtdist" train ${MTDIST_RECIPE:+--config "$MTDIST_RECIPE"} "${flags[@]}" "$@"

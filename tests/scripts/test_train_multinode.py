@@ -1,6 +1,7 @@
 """These tests check the script's settings. tests/cluster/test_two_hosts.py trains with it."""
 
 import shutil
+import sys
 
 import pytest
 
@@ -58,6 +59,61 @@ def test_the_environment_beats_the_file_and_flags_beat_both(start):
     assert config.model.dropout == 0.05
 
 
+@pytest.fixture
+def with_python(checkout):
+    """Put a Python beside the fake mtdist, so that the script can ask whether data is text."""
+    python = checkout / ".venv" / "bin" / "python"
+    python.write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+
+
+@pytest.mark.usefixtures("with_python")
+@pytest.mark.parametrize(
+    ("arguments", "env", "has_recipe"),
+    [
+        (("-s", "en", "-t", "de", "--cpu", "chat.tsv"), {}, False),
+        (("chat.tsv", "-s", "en", "-t", "de"), {"MTDIST_RECIPE": "multi30k"}, True),
+        (("-s", "en", "-t", "de"), {"MTDIST_DATA": "other-bin"}, True),
+    ],
+)
+def test_the_shipped_recipe_overrides_no_choice_for_text(start, arguments, env, has_recipe):
+    process = start("node0", *arguments, **env).finish()
+    assert ("--config" in process.stdout) == has_recipe
+    assert ("mtdist chooses the options" in process.stderr) != has_recipe
+
+
+def test_the_file_may_name_several_corpora_and_their_languages(start, checkout):
+    with (checkout / "configs" / "cluster.env").open("a") as file:
+        file.write('MTDIST_DATA=a "b" \\c.tsv:~/d.csv:$HOME/e.tmx\nMTDIST_LANG_PAIRS=en-de,en-fr\n')
+        file.write("MTDIST_SOURCE_LANG=en\nMTDIST_RECIPE=slow-link\n")
+    config = config_of(start("node0", HOME="/home/me"))
+    paths = [f'{checkout}/a "b" \\c.tsv', "/home/me/d.csv", "/home/me/e.tmx"]
+    assert [str(entry.path) for entry in config.corpora] == paths
+    assert (config.text.lang_pairs, config.link.sync_every) == (("en-de", "en-fr"), 50)
+
+    config = config_of(start("node0", "f.tsv", "g.tsv", "-t", "cs"))
+    assert [str(entry.path) for entry in config.corpora] == ["f.tsv", "g.tsv"]
+    languages = (config.inputs.source_lang, config.inputs.target_lang, config.text.lang_pairs)
+    assert languages == ("en", "cs", None)
+
+
+def test_colons_between_folders_separate_the_shards_of_a_data_bin(start, tmp_path):
+    (tmp_path / "one").mkdir()
+    config = config_of(start("node0", MTDIST_DATA="one:two"))
+    assert list(map(str, config.data_bin.shards)) == ["one", "two"]
+
+
+@pytest.mark.parametrize("first", ["chat.TSV", "text/train", "--cpu", "echo"])
+def test_a_container_trains_unless_its_first_word_is_a_command(checkout, processes, first):
+    shutil.copytree(ROOT / "docker", checkout / "docker")
+    (processes.folder / "chat.TSV").touch(0o777)
+    env = {"MTDIST_NODE": "node1", "MTDIST_STATUS_FILE": "status", "MTDIST_RECIPE": ""}
+    env["PATH"] = f"{processes.folder}:/usr/bin:/bin"
+    words = processes.start(checkout / "docker/entrypoint.sh", first, "last", env=env).finish()
+    expected = ["last"] if first == "echo" else [first, "last"]
+    assert words.stdout.split()[-2:] == expected
+
+
 def test_a_file_as_people_write_it(start, tmp_path):
     lines = [
         "\ufeffexport MTDIST_NODE0_ADDRESS = lab1  # upstairs",
@@ -95,7 +151,7 @@ def test_a_file_that_cannot_mean_what_it_says_is_refused(start, checkout, conten
 
 @pytest.mark.parametrize("arguments", [(), ("node2",), ("--lr", "1")])
 def test_a_wrong_or_missing_argument_prints_the_usage(start, arguments):
-    assert "node0|node1 [mtdist train flags]" in start(*arguments).finish(2).stderr
+    assert "node0|node1 [CORPUS...] [mtdist train flags]" in start(*arguments).finish(2).stderr
 
 
 @pytest.mark.parametrize("line", ["MTDIST_TOKN=s3cr3t", "MTDIST_TOKEN: s3cr3t", "s3cr3t"])
