@@ -29,7 +29,7 @@ from mtdist.training.from_text.other_nodes import make_folder_for_copies
 
 DIGEST = (b"the digest of the text", b"the digest of the ids")
 CONFIG = ClusterConfig(rendezvous_timeout=60, peer_timeout=60)
-INPUTS = TextInputs({"--valid-file": "40 pairs"}, DIGEST[0], "the hash of all the text")
+INPUTS = TextInputs({"--valid-file": "40 pairs"}, DIGEST, "the hash of all the text")
 CHUNK = messages.MAX_CHUNK_BYTES
 FORGERY = "\x1b[31mred\x9b0m\r\nFORGED\u2028LINE"
 

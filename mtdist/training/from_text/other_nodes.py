@@ -24,6 +24,8 @@ from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import build, flatten, flatten_shared, to_flag
 from mtdist.config.sections.corpora import CacheConfig
 from mtdist.data.cache import Cache
+from mtdist.data.corpus import Digest
+from mtdist.data.digest import combine_digests
 from mtdist.data.prepared.preparer import Preparer
 from mtdist.data.readers.corpus import Row
 from mtdist.errors import ClusterError, DataError, OutdatedChoicesError
@@ -137,8 +139,8 @@ def _describe_inputs(config: TrainConfig) -> TextInputs:
         "--test-file": _join(f"{size} pairs with checksum {sha[:8]}" for size, sha in test),
     }
     flags = {to_flag(n): str(v) for n, v in get_given_options(config).items() if n in shared}
-    proof = _hash([survey.digest, valid, test])
-    return TextInputs(facts | flags, bytes.fromhex(survey.digest), proof)
+    digest = combine_digests([Digest(*[bytes.fromhex(survey.digest)] * 2)])  # as the job has it
+    return TextInputs(facts | flags, digest, proof=_hash([survey.digest, valid, test]))
 
 
 def _measure_judging_file(parts: Sequence[tuple[LanguagePair, Sequence[Row]]]) -> tuple[int, str]:
