@@ -7,10 +7,11 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from tempfile import TemporaryFile
+from typing import IO, Any, NamedTuple
 
 from mtdist.errors import DataError
 from mtdist.terminal import show_progress_bar
@@ -52,6 +53,36 @@ def read_text(path: Path, encoding: str | None, activity: str) -> Iterator[str]:
 
     A byte order mark overrides `encoding`. An `activity` names a progress bar.
     """
+    with _open_chunks(path, activity) as (chunks, source):
+        yield from _decode(chunks, encoding or "utf-8", source)
+
+
+def read_bytes(path: Path, activity: str) -> Iterator[bytes]:
+    """Yield a file's decompressed bytes in pieces, for a format that declares its own encoding."""
+    with _open_chunks(path, activity) as (chunks, _):
+        yield from chunks
+
+
+@contextmanager
+def open_seekable(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file for random access. A compressed one is unpacked into a temporary file."""
+    is_compressed = strip_compression(path) != path
+    with ExitStack() as stack:
+        with _explain_read_errors(path):
+            file = stack.enter_context(TemporaryFile() if is_compressed else path.open("rb"))  # noqa: SIM115
+            if is_compressed:
+                file.writelines(read_bytes(path, "unpacking"))
+                file.seek(0)
+        yield file
+
+
+def strip_compression(path: Path) -> Path:
+    """Return the path without a suffix such as .gz."""
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSORS else path
+
+
+@contextmanager
+def _open_chunks(path: Path, activity: str) -> Iterator[tuple[Iterator[bytes], _Source]]:
     from xopen import xopen  # here, so that `--help` stays quick
 
     if path == STANDARD_STREAM and sys.stdin is None:
@@ -63,6 +94,7 @@ def read_text(path: Path, encoding: str | None, activity: str) -> Iterator[str]:
         io.BufferedReader(io.FileIO(named.fileno(), closefd=False), _READ_BYTES) as file,
     ):
         if not file.peek(1):  # reading on would make a terminal wait for a second Ctrl-D
+            yield iter(()), _Source(path, is_compressed=False)
             return
         # pzstd's files start with a frame that xopen does not recognise.
         stream: Any = xopen(file, "rb", threads=0, format="zst" if path.suffix == ".zst" else None)
@@ -70,7 +102,7 @@ def read_text(path: Path, encoding: str | None, activity: str) -> Iterator[str]:
         chunks = iter(lambda: read(_READ_BYTES), b"")
         if activity and file.seekable():
             chunks = _show_progress(chunks, file, f"{activity} {path.name}")
-        yield from _decode(chunks, encoding or "utf-8", _Source(path, stream is not file))
+        yield chunks, _Source(path, stream is not file)
 
 
 def _decode(chunks: Iterator[bytes], encoding: str, source: _Source) -> Iterator[str]:

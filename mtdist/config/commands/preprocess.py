@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from mtdist.config.options import section, to_flag, vary
-from mtdist.config.sections.data import EncodingConfig, LanguagesConfig
+from mtdist.config.sections.corpora import CorpusFormatConfig
+from mtdist.config.sections.data import LanguagesConfig
 from mtdist.config.sections.logging import ProgressConfig
 from mtdist.config.sections.tokenizer import SubwordConfig
 from mtdist.config.value_types import CommaList, UserPath
@@ -73,12 +74,13 @@ class DictionaryConfig:
 )
 @vary("target_lang", note="Here it is required, except with --only-source.")
 @section
-class PreprocessConfig(EncodingConfig, LanguagesConfig):
+class PreprocessConfig(CorpusFormatConfig, LanguagesConfig):
     """Turn text into a data-bin in fairseq's format."""
 
     trainpref: Annotated[UserPath | None, _EMPTY_IS_UNSET] = None
     """The prefix of the training text. Each language is read from PREFIX.LANG, which may also end
-    in .gz, .xz, .bz2 or .zst."""
+    in .gz, .xz, .bz2 or .zst. A TSV, CSV, Excel, JSONL, Parquet or TMX file may stand for any
+    prefix."""
     validpref: Annotated[CommaList[UserPath] | None, _EMPTY_IS_UNSET] = None
     """The prefix of the validation text. A comma list gives the splits valid, valid1 and so on."""
     testpref: Annotated[CommaList[UserPath] | None, _EMPTY_IS_UNSET] = None

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
@@ -13,15 +13,16 @@ from mtdist.config.commands.preprocess import SOURCE, TARGET, PreprocessConfig
 from mtdist.data.databin.binarizer import Binarizer
 from mtdist.data.databin.destination import LOG_NAME, Destination
 from mtdist.data.databin.given_files import CheckpointReader, GivenFiles
+from mtdist.data.databin.given_texts import GivenText, GivenTexts
 from mtdist.data.databin.text_files import CountedText, TextFile
 from mtdist.data.privacy import keep_private
 from mtdist.data.process_pool import call_in_worker
+from mtdist.data.readers.aligned import require_aligned
 from mtdist.errors import ConfigError, DataError
 from mtdist.files import staged_folder
 from mtdist.text.dictionary import FAIRSEQ_SPECIAL_IDS, Dictionary
-from mtdist.text.lines import LineCount, count_lines, find_aligned_length, read_sentences
+from mtdist.text.lines import count_lines
 from mtdist.text.pipeline import TextPipeline
-from mtdist.text.stream import COMPRESSORS
 from mtdist.text.subword_search import FoundSubwords
 from mtdist.text.subwords.sentencepiece import BYTE_PIECES, SentencePieceModel
 from mtdist.text.subwords.training import sample_sentences, train_sentencepiece
@@ -55,29 +56,30 @@ class _Preprocessor:
         self, config: PreprocessConfig, given: GivenFiles, staging: Path, scratch_files: ExitStack
     ) -> None:
         self._config, self._given, self._scratch_files = config, given, scratch_files
-        self._paths = {
-            split: [_find_text(prefix, config.languages[side]) for side in config.sides]
+        find_text = GivenTexts(config, staging, scratch_files).find
+        self._texts = {
+            split: [find_text(prefix, side) for side in config.sides]
             for split, prefix in config.prefixes.items()
         }
-        self._counted_paths = {
-            side: _find_text(config.trainpref, config.languages[side])
+        self._counted_texts = {
+            side: find_text(config.trainpref, side)
             for side in config.counted_sides
             if config.trainpref
         }
-        texts = chain(*self._paths.values(), self._counted_paths.values())
-        self.inputs = [*texts, *given.paths]
+        texts = chain(*self._texts.values(), self._counted_texts.values())
+        self.inputs = [*(text.path for text in texts), *given.paths]
         self._destination = Destination(config, staging, self.inputs)
         self._subwords = [given.load_subwords(side) for side in (SOURCE, TARGET)]
         self._counted: dict[int, CountedText] = {}
-        self._written: dict[str, dict[int, Binarizer]] = {split: {} for split in self._paths}
+        self._written: dict[str, dict[int, Binarizer]] = {split: {} for split in self._texts}
 
     def run(self) -> list[str]:
         """Write the files, and return the lines that fairseq would have logged."""
         config = self._config
         if config.subwords.spm_vocab_size:  # training is slow, so faults in the text come first
-            for paths in self._paths.values():
-                texts = (read_sentences(path, config.encoding, "checking") for path in paths)
-                _require_aligned(paths, [count_lines(text) for text in texts])
+            for texts in self._texts.values():
+                counts = [count_lines(text.read_sentences("checking")) for text in texts]
+                require_aligned([text.path for text in texts], counts)
         if config.dictionaries.joined_dictionary:
             dictionaries = [self._make_dictionary([SOURCE, TARGET])] * len(config.sides)
         else:
@@ -87,7 +89,7 @@ class _Preprocessor:
         for side in config.sides:
             self._write_side(side, dictionaries[side])
             self._destination.write_sentencepiece(side, self._subwords[side])
-        for split in self._paths:
+        for split in self._texts:
             self._align(split)
         return [
             line for side in config.sides for line in self._log_statistics(side, dictionaries[side])
@@ -98,26 +100,27 @@ class _Preprocessor:
         config, options = self._config, self._config.dictionaries
         if given := self._given.load_dictionary(sides):
             return given
-        paths = {side: self._counted_paths[side] for side in sides}
-        if paths.get(SOURCE) == paths.get(TARGET):
-            del paths[TARGET]
+        texts = {side: self._counted_texts[side] for side in sides}
+        if texts.get(SOURCE) == texts.get(TARGET):
+            del texts[TARGET]
         if config.subwords.spm_vocab_size:
-            model = self._train_sentencepiece(paths.values())
+            model = self._train_sentencepiece(texts.values())
             for side in sides:
                 self._subwords[side] = model
         counts: Counter[str] = Counter()
-        for side, path in paths.items():
-            counts.update(self._count_symbols(side, path))
+        for side, text in texts.items():
+            counts.update(self._count_symbols(side, text))
         threshold = (options.thresholdsrc, options.thresholdtgt)[sides[0]]
         size = (options.nwordssrc, options.nwordstgt)[sides[0]]
         required = set(BYTE_PIECES) if any(self._subwords[side] for side in sides) else ()
         return Dictionary.from_counts(counts, threshold, size, options.padding_factor, required)
 
-    def _train_sentencepiece(self, paths: Iterable[Path]) -> SentencePieceModel:
+    def _train_sentencepiece(self, texts: Collection[GivenText]) -> SentencePieceModel:
         config = self._config
-        logger.info("training sentencepiece on %s", " and ".join(map(str, paths)))
-        texts = (read_sentences(path, config.encoding, "sampling") for path in paths)
-        sample = sample_sentences(chain.from_iterable(texts), config.subwords.spm_sample_lines)
+        paths = dict.fromkeys(str(text.path) for text in texts)
+        logger.info("training sentencepiece on %s", " and ".join(paths))
+        sentences = chain.from_iterable(text.read_sentences("sampling") for text in texts)
+        sample = sample_sentences(sentences, config.subwords.spm_sample_lines)
         return SentencePieceModel(
             call_in_worker(
                 lambda: train_sentencepiece(sample, config.subwords).to_bytes(),
@@ -125,19 +128,17 @@ class _Preprocessor:
             )
         )
 
-    def _count_symbols(self, side: int, path: Path) -> dict[str, int]:
+    def _count_symbols(self, side: int, text: GivenText) -> dict[str, int]:
         config, subwords = self._config, self._subwords[side]
         scratch_file = None
         if side in config.sides and not config.dict_only:
             scratch_file = tempfile.TemporaryFile(dir=self._destination.staging)  # noqa: SIM115
             self._scratch_files.enter_context(scratch_file)
-        file = TextFile(
-            path, config.encoding, subwords.build_segmenter(subwords.symbols) if subwords else None
-        )
+        file = TextFile(text, subwords.build_segmenter(subwords.symbols) if subwords else None)
         self._counted[side] = CountedText(file, scratch_file)
         counts = self._counted[side].count(config.workers)
         if not (counts or file.head):
-            raise DataError(f"{path} is empty.")
+            raise DataError(f"{text.path} is empty.")
         if subwords is None:
             return counts
         # A new model's pieces all get an id, so that other text finds none unknown. A given model
@@ -155,7 +156,7 @@ class _Preprocessor:
         pipeline = TextPipeline(
             self._config.languages[side] or "", dictionary, self._subwords[side]
         )
-        for split in self._paths:
+        for split in self._texts:
             binarizer = self._write_split(split, side, pipeline)
             if not (found := self._find_better_subwords(side, pipeline, binarizer)):
                 continue
@@ -163,7 +164,7 @@ class _Preprocessor:
             self._announce_subwords(side, pipeline, binarizer, found)
             if pipeline.subwords:  # the wrong model has spoiled the earlier splits too
                 self._subwords[side] = found.model
-                for each in self._paths:
+                for each in self._texts:
                     self._write_split(each, side, better)
                 return
             self._write_split(split, side, better)
@@ -174,7 +175,7 @@ class _Preprocessor:
         config = self._config
         text: CountedText | TextFile | None = self._counted.get(side) if split == "train" else None
         if text is None:
-            text = TextFile(self._paths[split][side], config.encoding, pipeline.segmenter)
+            text = TextFile(self._texts[split][side], pipeline.segmenter)
         prefix = self._destination.locate_staged_split(split, side)
         binarizer = self._written[split][side] = Binarizer(
             text, pipeline.dictionary, prefix, config
@@ -210,7 +211,7 @@ class _Preprocessor:
         """Log why the text is read again with `found`, or refuse if the text is a pipe."""
         share, path = binarizer.unknown_share, binarizer.file.path
         finding = f"{share:.0%} of {path} would be unknown without {found.origin}"
-        if not all(paths[side].is_file() for paths in self._paths.values()):
+        if not all(texts[side].path.is_file() for texts in self._texts.values()):
             is_sentencepiece = isinstance(found.model, SentencePieceModel)
             remedy = "Give it as --spm-model" if is_sentencepiece else "Apply them first"
             raise DataError(f"{finding}, and a pipe cannot be read again. {remedy}.")
@@ -222,7 +223,9 @@ class _Preprocessor:
     def _align(self, split: str) -> None:
         """Drop blank last lines that only one side has, and refuse sides of unequal lengths."""
         binarizers = self._written[split].values()
-        length = _require_aligned(self._paths[split], [b.line_count for b in binarizers])
+        length = require_aligned(
+            [b.file.path for b in binarizers], [b.line_count for b in binarizers]
+        )
         for binarizer in binarizers:
             binarizer.drop_blank_end(length)
 
@@ -237,28 +240,3 @@ class _Preprocessor:
         for binarizer in binarizers:
             binarizer.log_warnings(is_target=side == TARGET)
         return lines
-
-
-def _require_aligned(paths: Sequence[Path], counts: Sequence[LineCount]) -> int:
-    """Return the number of sentences that the files of a split have in common."""
-    length = find_aligned_length(counts)
-    if length is None:
-        raise DataError(
-            f"{paths[0]} has {counts[0].total} lines, but {paths[1]} has {counts[1].total}. "
-            "Line N of one must translate line N of the other."
-        )
-    if not length:
-        raise DataError(f"{paths[0]} is empty.")
-    return length
-
-
-def _find_text(prefix: Path, language: str | None) -> Path:
-    name = f"{prefix}.{language}" if language else str(prefix)
-    for suffix in ("", *COMPRESSORS):
-        if Path(name + suffix).exists():
-            return Path(name + suffix)
-    raise DataError(
-        f"There is no file {name}, plain or compressed. "
-        "A prefix is the path of the text without its '.LANG' ending."
-        + (" Only --validpref and --testpref take a comma list." if "," in name else "")
-    )

@@ -10,14 +10,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import chain, count, islice
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mtdist.data.databin.given_texts import GivenText
 from mtdist.data.process_pool import map_in_order
-from mtdist.text.lines import clean_sentence, read_blocks, split_into_lines, split_into_words
+from mtdist.text.lines import clean_sentence, split_into_lines, split_into_words
 from mtdist.text.pipeline import Segmenter
 
 Ids = NDArray[np.int32]
@@ -33,8 +33,8 @@ _HEAD_LINES = 200
 class TextFile:
     """This class reads a file's sentences, and splits them by `segmenter` or else at spaces."""
 
-    def __init__(self, path: Path, encoding: str, segmenter: Segmenter | None) -> None:
-        self.path, self._encoding, self.segmenter = path, encoding, segmenter
+    def __init__(self, text: GivenText, segmenter: Segmenter | None) -> None:
+        self.path, self._text, self.segmenter = text.path, text, segmenter
         self.head: list[str] = []
         """The first sentences, once the file has been read."""
 
@@ -54,7 +54,7 @@ class TextFile:
             yield tables[worker][block.codes]
 
     def _read_blocks(self) -> Iterator[str]:
-        for block in read_blocks(self.path, self._encoding, "splitting"):
+        for block in self._text.read_blocks("splitting"):
             if missing := _HEAD_LINES - len(self.head):  # a pipe's blocks may be short
                 self.head += map(clean_sentence, split_into_lines(block)[:missing])
             yield block

@@ -11,6 +11,7 @@ Row = tuple[int, str, str]
 
 Both sides have been through `clean_sentence`. A missing side is empty.
 """
+ReadRows = Callable[[], Iterator[Row]]
 
 
 @dataclass(frozen=True)
@@ -26,4 +27,14 @@ class TextCorpus:
     """The files that are read, which are regular files and so can be read twice."""
     settings: str
     """Everything besides the files' bytes that decides the rows, such as the format."""
-    read_rows: Callable[[], Iterator[Row]]
+    read_rows: ReadRows
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request says what to read from one file. A reader returns a `ReadRows` by direction."""
+
+    path: Path
+    wanted: tuple[LanguagePair, ...]
+    columns: tuple[str, ...] | None
+    encoding: str

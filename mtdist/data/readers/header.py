@@ -1,0 +1,158 @@
+"""This module finds a table's header, or makes sure that it has none, from its first rows."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from mtdist.data.readers.columns import (
+    HOW_TO_CHOOSE,
+    Columns,
+    choose_columns,
+    choose_direction,
+    explain_missing_columns,
+    get_numbered_columns,
+    quote_cells,
+    require_unreversed,
+)
+from mtdist.data.readers.corpus import Request
+from mtdist.data.readers.labels import find_language, parse_label
+from mtdist.errors import DataError
+from mtdist.text.tokenizer import LanguagePair
+
+TableRow = tuple[int, list[str]]
+"""A table's row is its number, counted from 1, and its cells."""
+
+HEAD_ROWS = 200
+
+_MAX_TITLE_ROWS = 20
+_IDENTIFIER = re.compile(r"[A-Za-z]+(_\w+|\d)|(?i:col|column|field) \w|[01]")
+_NUMBER = re.compile(r"[-+]?[\d.,]+")
+
+
+class Layout(NamedTuple):
+    """A layout says where the pairs of one direction stand in a table."""
+
+    columns: Columns
+    header: list[str]
+    """The header's cells, if there is a header."""
+    start: int
+    """The number of the header's row, or 0. The pairs follow it."""
+
+
+def take_head(rows: Iterable[TableRow]) -> list[TableRow]:
+    """Return the first rows that have text in two or more cells."""
+    filled = (row for row in rows if _count_filled(row[1]))
+    return [row for row in islice(filled, HEAD_ROWS) if _count_filled(row[1]) > 1]
+
+
+def find_layouts(head: Sequence[TableRow], request: Request) -> dict[LanguagePair, Layout]:
+    """Return the layout of each wanted direction that a table holds, and at least one."""
+    return find_header(head, request) or _lay_out_without_header(head, request)
+
+
+def find_header(head: Sequence[TableRow], request: Request) -> dict[LanguagePair, Layout]:
+    """Return the layouts that a header gives, or none if no header has wanted columns."""
+    if numbered := get_numbered_columns(request):
+        head = head[:1] if _starts_with_header(head, numbered) else []
+    for index, (number, cells) in enumerate(head[:_MAX_TITLE_ROWS]):
+        if not (found := choose_columns(cells, request)):
+            continue
+        if not request.columns:
+            _require_no_pair(head[:index], found.values(), head[index], request)
+            for below in head[index + 1 : index + 2]:  # as with "Source" above "English"
+                if lower := choose_columns(below[1], request):
+                    found, (number, cells) = lower, below
+        return {pair: Layout(columns, cells, number) for pair, columns in found.items()}
+    return {}
+
+
+def get_cell(cells: Sequence[str], column: int) -> str:
+    """Return a cell without the spaces around it. A short row ends in empty cells."""
+    return cells[column].strip() if column < len(cells) else ""
+
+
+def find_usual_width(head: Sequence[TableRow]) -> int:
+    """Return the number of cells that most rows have, and the lower number in a tie."""
+    counts = Counter(len(cells) for _, cells in head)
+    return max(sorted(counts), key=counts.__getitem__, default=0)
+
+
+def _lay_out_without_header(
+    head: Sequence[TableRow], request: Request
+) -> dict[LanguagePair, Layout]:
+    if not head:
+        pair = request.wanted[0]
+        raise DataError(
+            f"{request.path} has no row with two columns of text. If each language has a file of "
+            f"its own, call them PREFIX.{pair.source} and PREFIX.{pair.target}, and name PREFIX."
+        )
+    first, columns = head[0][1], get_numbered_columns(request)
+    if request.columns:
+        if not columns or all(max(columns) >= len(cells) for _, cells in head):
+            raise explain_missing_columns(request, first, "columns")
+        return {choose_direction(request, [], columns): Layout(columns, [], 0)}
+    width = find_usual_width(head)
+    usual = [cells for _, cells in head if len(cells) == width]
+    filled = [c for c in range(width) if any(get_cell(cells, c) for cells in usual)]
+    columns = filled[0], filled[1]
+    if len(filled) > 2 or _starts_with_header(head, columns):
+        raise explain_missing_columns(request, first, "header")
+    pair = choose_direction(request, [], columns)
+    if any(find_language(first, code) for code in pair) or any(map(_names_side, first)):
+        raise _explain_doubtful_header(head[0], columns, request)
+    require_unreversed(request, pair)
+    return {pair: Layout(columns, [], 0)}
+
+
+def _starts_with_header(head: Sequence[TableRow], columns: Columns) -> bool:
+    """Return whether the first row is a header, whatever languages are wanted."""
+    if not head:
+        return False
+    first, below = head[0][1], [cells for _, cells in head[1:]]
+    names = [get_cell(first, column) for column in columns]
+    meanings = {parse_label(name).language or name.lower() for name in names}
+    if len(meanings) == 2 and all(map(_is_column_name, names)):
+        return True
+    return len(below) > 1 and any(  # a word above a column of numbers
+        cell.strip()
+        and not _NUMBER.fullmatch(cell.strip())
+        and all(_NUMBER.fullmatch(get_cell(cells, column)) for cells in below)
+        for column, cell in enumerate(first)
+    )
+
+
+def _is_column_name(cell: str) -> bool:
+    if _IDENTIFIER.fullmatch(cell) or _names_side(cell):
+        return True
+    # Most short words are the name or the code of some language: "Hi", "No", "yes".
+    language = parse_label(cell).language
+    is_common = language is not None and len(language.language or "") == 2
+    return is_common and not (len(cell) <= 3 and cell.istitle())
+
+
+def _names_side(cell: str) -> bool:
+    return parse_label(cell).side is not None
+
+
+def _require_no_pair(
+    above: Sequence[TableRow], chosen: Iterable[Columns], header: TableRow, request: Request
+) -> None:
+    """Refuse to take rows for a title if they have text on both sides."""
+    for columns in chosen:
+        if any(all(get_cell(cells, column) for column in columns) for _, cells in above):
+            raise _explain_doubtful_header(header, columns, request)
+
+
+def _explain_doubtful_header(row: TableRow, columns: Columns, request: Request) -> DataError:
+    names = quote_cells(get_cell(row[1], column) for column in columns)
+    return DataError(
+        f"{request.path}, row {row[0]}: {names} may be a header or a pair. {HOW_TO_CHOOSE}\n"
+        "Give those names if it is the header, and any rows above it are skipped. Give "
+        f"{columns[0] + 1},{columns[1] + 1} if the table has no header."
+    )
+
+
+def _count_filled(cells: Iterable[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
