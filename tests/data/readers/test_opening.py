@@ -33,9 +33,7 @@ PAIRS = [
     ("only this", ""),
     ("007", "NA"),
 ]
-quick = settings(
-    max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
+quick = settings(max_examples=40, suppress_health_check=list(HealthCheck))
 
 
 def write_aligned(prefix, **texts):

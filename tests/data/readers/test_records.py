@@ -32,7 +32,7 @@ def test_json_values_become_text_and_missing_ones_are_empty():
     ]
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40, suppress_health_check=list(HealthCheck))
 @given(
     st.lists(st.tuples(*[st.text('a😀"\\{}[],\n\u2028', max_size=9)] * 2), min_size=1, max_size=5),
     st.sampled_from([None, 1]),

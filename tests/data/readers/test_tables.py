@@ -18,9 +18,7 @@ from tests.support.corpora import open_file, read_directions, read_pairs, write_
 PAIRS = [("Good day", "Guten Tag"), ("Thanks, Ann", "Danke, Änne"), ("See you", "Bis dann")]
 BODY = "".join(f"{source}\t{target}\n" for source, target in PAIRS)
 NUMBERED = "".join(f"{n}\t{source}\t{target}\n" for n, (source, target) in enumerate(PAIRS))
-quick = settings(
-    max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
+quick = settings(max_examples=60, suppress_health_check=list(HealthCheck))
 
 
 def read_tsv(text, *arguments, **entry):
