@@ -71,18 +71,23 @@ class Searcher:
 
         The keys are line numbers, and each result's index is its line number.
         """
-        lines, sentences = list(encoded), list(encoded.values())
-        self._warn_of_unknowns(sentences)
-        sources = self.truncate(
-            sentences, np.fromiter(map(len, sentences), np.int32), "line", lines
-        )
-        order = draw_order(len(sources), _FAIRSEQ_INTERACTIVE_SEED)
-        results = self._search(
-            sources, batch_lines(sources, order, make_batch_limits(self._config))
-        )
-        return self._warn_of_length_limit(
+        lines = list(encoded)
+        results = self.search_segments(list(encoded.values()), lines)
+        return self.warn_of_length_limit(
             (replace(result, index=lines[result.index]) for result in results), "line"
         )
+
+    def search_segments(
+        self, segments: list[list[int]], lines: Sequence[int]
+    ) -> Iterator[SearchResult]:
+        """Batch and translate segments, which come from these `lines`. Short ones come out first.
+
+        Each result's index is its segment's. The caller must warn of the length limit.
+        """
+        self._warn_of_unknowns(segments)
+        sources = self.truncate(segments, np.fromiter(map(len, segments), np.int32), "line", lines)
+        order = draw_order(len(sources), _FAIRSEQ_INTERACTIVE_SEED)
+        return self._search(sources, batch_lines(sources, order, make_batch_limits(self._config)))
 
     def truncate(
         self,
@@ -109,7 +114,7 @@ class Searcher:
         get_prefix: Callable[[int], Indices] | None = None,
     ) -> Iterator[SearchResult]:
         """Translate each batch. `get_prefix` gives the ids that must start a sentence's target."""
-        return self._warn_of_length_limit(self._search(sources, batches, get_prefix), "id")
+        return self.warn_of_length_limit(self._search(sources, batches, get_prefix), "id")
 
     def _search(
         self,
@@ -154,7 +159,7 @@ class Searcher:
                     yield SearchResult(index, sources[index].tolist(), hypotheses, seconds)
                 started = time.perf_counter()
 
-    def _warn_of_length_limit(
+    def warn_of_length_limit(
         self, results: Iterable[SearchResult], noun: str
     ) -> Iterator[SearchResult]:
         """Yield `results`, and then warn of the translations that reached a length limit."""
@@ -191,7 +196,7 @@ class Searcher:
 
 def format_numbers(noun: str, numbers: Iterable[int]) -> str:
     """Return "line 3", or "lines 3, 5, 8" with a bounded number of them."""
-    ordered = sorted(numbers)
+    ordered = sorted(set(numbers))
     shown = ", ".join(map(str, ordered[:_NUMBERS_SHOWN]))
     more = len(ordered) - _NUMBERS_SHOWN
     return f"{noun}{'s' * (len(ordered) > 1)} {shown}{f' and {more:,} more' * (more > 0)}"

@@ -8,11 +8,14 @@ from typing import Any
 
 from mtdist.config.commands.translate import TranslatorConfig
 from mtdist.config.parsing.resolve import resolve
+from mtdist.decoding.line_search import LineSearch, Translation
 from mtdist.decoding.models import list_model_folders, load_models
 from mtdist.decoding.searcher import Searcher
-from mtdist.errors import DataError
+from mtdist.errors import ConfigError, DataError
 from mtdist.text.input_encoder import InputEncoder
 from mtdist.text.lines import clean_sentence
+from mtdist.text.segments import LineSegmenter, compute_segment_limit
+from mtdist.text.tokenizer import LanguagePair, Tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -22,6 +25,7 @@ class Translator:
 
     `options` are the decoding flags of `mtdist translate`: `Translator(path, beam=4, cpu=True)`.
     A fairseq checkpoint takes its dictionaries from `data="data-bin"`, or from beside itself.
+    A model with several target languages needs `target_lang`, either here or in each call.
     """
 
     def __init__(self, checkpoint: str | os.PathLike[str], **options: Any) -> None:
@@ -33,37 +37,87 @@ class Translator:
         config, path = resolve(TranslatorConfig, [], options), Path(checkpoint)
         decoding, folders = config.decoding, list_model_folders(path, config.dictionaries.data)
         models = load_models(path, config.dictionaries, decoding.device)
+        self._config, self._tokenizer = config, models.tokenizer
         self._searcher = Searcher(models.ensemble, models.tokenizer.special_ids, decoding)
         self._encoder = InputEncoder(models.tokenizer, decoding.tokenizer, folders)
+        self._max_tokens = compute_segment_limit(
+            decoding.search,
+            self._searcher.max_source_positions,
+            models.ensemble.max_target_positions,
+        )
+        self._segmenters: dict[LanguagePair, tuple[Tokenizer, LineSegmenter]] = {}
 
-    def translate(self, sentences: Iterable[str]) -> list[str]:
-        """Return one translation for each sentence, in order. An empty sentence stays empty."""
-        return list(self._translate_in_order([*map(clean_sentence, _check_sentences(sentences))]))
+    @property
+    def language_pairs(self) -> tuple[LanguagePair, ...]:
+        """The directions in which the model translates, each as (source, target)."""
+        return self._tokenizer.language_pairs
+
+    def translate(
+        self,
+        sentences: Iterable[str],
+        *,
+        target_lang: str | None = None,
+        source_lang: str | None = None,
+    ) -> list[str]:
+        """Return one translation for each sentence or paragraph. An empty one stays empty."""
+        found = self.translate_nbest(sentences, 1, target_lang=target_lang, source_lang=source_lang)
+        return [best.text for (best,) in found]
+
+    def translate_nbest(
+        self,
+        sentences: Iterable[str],
+        n: int,
+        *,
+        target_lang: str | None = None,
+        source_lang: str | None = None,
+    ) -> list[list[Translation]]:
+        """Return the `n` best translations of each sentence or paragraph, best first.
+
+        `n` may be at most the beam size. A line that needs no model has a single translation.
+        """
+        if not isinstance(n, int):
+            raise TypeError(f"n should be an int, not {_name_type(n)}")
+        beam = self._config.decoding.search.beam
+        if not 1 <= n <= beam:
+            raise ConfigError(
+                f"n is {n}, but should be from 1 to the beam size, which is {beam}. "
+                "Translator(path, beam=N) sets that."
+            )
+        languages = self._choose_direction(source_lang, target_lang)
+        lines = [*map(clean_sentence, _check_sentences(sentences))]
+        return list(self._translate_in_order(lines, languages, n))
+
+    def _choose_direction(
+        self, source_lang: str | None = None, target_lang: str | None = None
+    ) -> LanguagePair:
+        defaults = self._config.dictionaries
+        return self._tokenizer.choose_direction(
+            source_lang or defaults.source_lang, target_lang or defaults.target_lang
+        )
 
     def _translate_in_order(
         self,
-        sentences: list[str],
+        lines: list[str],
+        languages: LanguagePair,
+        count: int = 1,
         first_line: int = 1,
         advance: Callable[[int], None] = lambda count: None,
-    ) -> Iterator[str]:
-        """Yield each translation as soon as all earlier ones are done.
+    ) -> Iterator[list[Translation]]:
+        """Yield each line's `count` best translations as soon as all earlier lines are done.
 
-        `first_line` numbers the lines for warnings, and `advance` counts the finished sentences.
+        `first_line` numbers the lines for warnings, and `advance` counts the finished lines.
         """
-        sources, tokenizer = self._encoder.encode(sentences)
-        encoded = dict(enumerate(sources, first_line))
-        done = {line: "" for line, ids in encoded.items() if len(ids) == 1}
-        results = self._searcher.search_lines(
-            {n: ids for n, ids in encoded.items() if n not in done}
-        )
-        advance(len(done))
-        for line in encoded:
-            while line not in done:
-                result = next(results)
-                advance(1)
-                done[result.index] = tokenizer.decode(result.hypotheses[0].tokens)
-            yield done.pop(line)
-        next(results, None)  # the search logs its warnings when it is exhausted
+        segmenter = self._get_segmenter(self._encoder.encode(lines).tokenizer, languages)
+        search = LineSearch(self._searcher, segmenter, dict(enumerate(lines, first_line)), advance)
+        return search.run(count, sums_scores=self._config.decoding.search.unnormalized)
+
+    def _get_segmenter(self, tokenizer: Tokenizer, languages: LanguagePair) -> LineSegmenter:
+        """Return this direction's last segmenter, unless the input calls for other subwords."""
+        if languages not in self._segmenters or self._segmenters[languages][0] is not tokenizer:
+            splits = not self._config.splitting.no_sentence_split
+            segmenter = LineSegmenter(tokenizer, languages, self._max_tokens, splits)
+            self._segmenters[languages] = tokenizer, segmenter
+        return self._segmenters[languages][1]
 
 
 def _check_sentences(sentences: object) -> Iterator[str]:

@@ -109,7 +109,7 @@ class InputEncoder:
             # All sentencepiece models join pieces alike, so the source's model serves the target.
             target = replace(target, subwords=found.model)
         source = replace(source, subwords=found.model)
-        return _Fallback(NativeTokenizer(source, target), found.origin)
+        return _Fallback(replace(self._stored, source=source, target=target), found.origin)
 
     def _find_subwords(self) -> FoundSubwords | None:
         source, folders = self._stored.source, self._folders

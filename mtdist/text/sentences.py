@@ -1,11 +1,139 @@
-"""This module splits lines of raw text into sentences."""
+"""This module splits lines of raw text into sentences, and joins their translations.
 
-from collections.abc import Sequence
+sentencex proposes the boundaries. A false one spoils a translation more than a missed one does, so
+those that may follow an abbreviation, an ordinal or a quotation within a sentence are passed over.
+The parts of a text always add up to the whole text.
+"""
 
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
+
+import regex
 import sentencex
+
+from mtdist.text.scripts import CJK, normalize_language
+
+SPAN_MARK = "\ufffc"
+"""Unicode's object replacement character stands for a span that must not be cut, such as a URL."""
+
+_LONG_SENTENCE_CHARACTERS = 160
+_LONG_THAI_CHARACTERS = 250
+_CONTEXT_CHARACTERS = 12
+_ORDINALS_WITH_DOT = frozenset("bs cs da de et fi hr hu is lv nb nn no pl sk sl sr tr".split())
+
+_GAP = regex.compile(rf"[^\p{{L}}\p{{M}}\p{{N}}{SPAN_MARK}]+")
+_TEXT = regex.compile(rf"[\p{{L}}{SPAN_MARK}]")
+_QUOTE = regex.compile(r"[\"'\p{Pi}\p{Pf}\p{Ps}\p{Pe}]")
+_APOSTROPHE = regex.compile(r"(?<=\p{L})['\u2019](?=\p{L})")
+_TYPED_ETHIOPIC_STOP = regex.compile(r"(?<=\p{Ethiopic}\s?)(?:፡፡|::)")
+_END = regex.compile(
+    r"(?P<stop>(?:[\p{Sentence_Terminal}…;\u037e]|፡፡|::)++)"
+    r"(?P<quotes>(?:[\p{Pe}\p{Pf}]|\s»(?!\S)|[\"'\p{Pi}]++(?!\S))*+)\s*"
+)
+# These are initials, titles such as "Ms" and "Sgt", and scripts whose dot ends no sentence.
+_ABBREVIATION = regex.compile(
+    r"(?:(?<![\w'\u2019])(?:\p{LC}|\p{Lu}[b-df-hj-np-tv-xz]{1,3}|MS|MRS?)|[\p{Thai}\p{Ethiopic}])$"
+)
+_ORDINAL = regex.compile(r"(?<![\w.,:])(?:\d{1,3}|[IVX]{2,5})$")
+_CONTINUES_QUOTE = regex.compile(r"[\p{Ll}\p{Hiragana}\p{Thai}\p{Ethiopic}]")
+_NAMES_SPEAKER = regex.compile(r"(?<=[!?]\p{P} )\w+(?: \w+){1,2}\.")  # "Why?" Tom asked.
+_THAI_SPACE = regex.compile(r"(?<=\p{Thai}{8}) +(?=\p{Thai}{8})")
+_PLACES_TO_CUT = (
+    regex.compile(r"[;:]\s+|[\uff1b\uff1a፤]\s*|\s[-\u2013—]\s+"),
+    regex.compile(r",\s+|[、\uff0c،፣]\s*"),
+    _THAI_SPACE,
+    regex.compile(r"\s+"),
+    regex.compile(r"\p{P}+"),
+    regex.compile(r"\X"),
+)
+_ENDS_IN_CJK = regex.compile(rf"(?r)(?:[{CJK}]|[。、\uff01\uff1f\uff0c])\p{{P}}*$")
+
+
+def split_sentences(line: str, language: str) -> list[str]:
+    """Return a line's sentences, each with the spaces that follow it."""
+    language, sentences = normalize_language(language), []
+    for sentence in _cut_at(line, _find_starts(line, language)):
+        # sentencex keeps a quotation whole, however many sentences it has.
+        is_long = len(sentence) > _LONG_SENTENCE_CHARACTERS
+        starts = _find_starts(sentence, language, ignores_quotes=True) if is_long else ()
+        for part in _cut_at(sentence, starts):
+            sentences += _split_thai(part)
+    return sentences
+
+
+def halve(text: str, language: str) -> list[str]:
+    """Cut a text in two near its middle: between sentences, at punctuation, or wherever it can."""
+    starts = list(accumulate(map(len, split_sentences(text, language))))[:-1]
+    for pattern in _PLACES_TO_CUT:
+        starts = starts or _find_middle_cuts(text, pattern)
+    return _cut_at(text, [_pick_most_central(text, starts or [len(text) // 2])])
+
+
+def join_sentences(sentences: Iterable[str]) -> str:
+    """Join sentences with a space, or with none after Chinese or Japanese."""
+    parts = (s if _ENDS_IN_CJK.match(s) else f"{s} " for s in sentences if s)
+    return "".join(parts).removesuffix(" ")
 
 
 def consists_of_paragraphs(lines: Sequence[str], language: str) -> bool:
     """Return whether most of these lines hold several sentences."""
     sample = lines[:: max(1, len(lines) // 1000)]
-    return sum(len(sentencex.segment(language, line)) > 1 for line in sample) > len(sample) / 2
+    return sum(len(split_sentences(line, language)) > 1 for line in sample) > len(sample) / 2
+
+
+def _find_starts(text: str, language: str, ignores_quotes: bool = False) -> Iterator[int]:
+    """Yield the offset of each sentence but the first."""
+    gaps = _propose_gaps(text, language, ignores_quotes)
+    # In a chat, sentences may start in lower case. Elsewhere that shows an abbreviation.
+    is_casual = text[:1].islower() or sum(text[gap.end()].islower() for gap in gaps) > 1
+    start = 0
+    for gap in gaps:
+        end = _END.search(text, *gap.span())
+        if not end or not _TEXT.search(text, start, gap.start()):  # such as a list's "1."
+            continue
+        before, after = text[max(0, end.start() - _CONTEXT_CHARACTERS) : end.start()], gap.end()
+        is_ordinal = language in _ORDINALS_WITH_DOT and _ORDINAL.search(before)
+        if not (
+            (end[0].rstrip() == "." and (is_ordinal or _ABBREVIATION.search(before)))
+            or (end["quotes"] and _CONTINUES_QUOTE.match(text, after))
+            or (end["quotes"] and _NAMES_SPEAKER.match(text, after))
+            or (text[after].islower() and not is_casual)
+            or "," in text[end.end() : after]
+        ):
+            start = end.end()
+            yield start
+
+
+def _propose_gaps(text: str, language: str, ignores_quotes: bool) -> list[regex.Match[str]]:
+    """Return the gaps between two words in which sentencex sees a sentence end."""
+    # Each replacement keeps the offsets. A span reads as a word that has no case.
+    shown = _APOSTROPHE.sub("x", text).replace(SPAN_MARK, "口")
+    shown = _TYPED_ETHIOPIC_STOP.sub("። ", _QUOTE.sub(" ", shown) if ignores_quotes else shown)
+    ends = list(accumulate(map(len, sentencex.segment(language, shown))))[:-1]
+    return [
+        gap
+        for gap in (_GAP.finditer(text) if ends else ())
+        if gap.end() < len(text) and bisect_right(ends, gap.start()) < bisect_right(ends, gap.end())
+    ]
+
+
+def _split_thai(text: str) -> list[str]:
+    """Cut Thai that is too long for one sentence. A space there ends a sentence or a clause."""
+    if len(text) <= _LONG_THAI_CHARACTERS or not (cuts := _find_middle_cuts(text, _THAI_SPACE)):
+        return [text]
+    halves = _cut_at(text, [_pick_most_central(text, cuts)])
+    return [part for half in halves for part in _split_thai(half)]
+
+
+def _find_middle_cuts(text: str, pattern: regex.Pattern[str]) -> list[int]:
+    ends = (match.end() for match in pattern.finditer(text))
+    return [end for end in ends if len(text) / 5 < end < len(text) * 4 / 5]
+
+
+def _pick_most_central(text: str, offsets: Iterable[int]) -> int:
+    return min(offsets, key=lambda offset: abs(offset - len(text) / 2))
+
+
+def _cut_at(text: str, offsets: Iterable[int]) -> list[str]:
+    return [text[start:end] for start, end in pairwise([0, *offsets, len(text)])]

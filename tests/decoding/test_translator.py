@@ -33,15 +33,22 @@ def test_one_line_out_for_each_line_in(checkpoint, processes, tmp_path):
     output = (tmp_path / "out.txt").read_text().split("\n")[:-1]
     assert [bool(line) for line in output] == [True, False, False, True, True, True, True]
     assert output[0] == output[-1]
-    assert "1 of 3 sentences are cut to the limit of 1024 source tokens" in result.stderr
-    assert "the model's --max-source-positions (line 6)" in result.stderr
+    assert "source tokens" not in result.stderr
+    assert "may be missing or untranslated (line 5)" in result.stderr
+
+
+def test_a_line_that_may_not_be_split_is_cut_with_a_warning(checkpoint, caplog):
+    translator = mtdist.Translator(checkpoint, no_sentence_split=True, beam=1, max_len_b=2)
+    translator.translate(["A dog.", "dog " * 2000])
+    assert "1 of 2 sentences are cut to the limit of 1024 source tokens" in caplog.text
+    assert "the model's --max-source-positions (line 2)" in caplog.text
 
 
 def test_odd_spaces_that_the_model_never_saw_are_folded(checkpoint, monkeypatch):
     sources = []
-    search = Searcher.search_lines
+    search = Searcher.search_segments
     monkeypatch.setattr(
-        Searcher, "search_lines", lambda s, x: sources.extend(x.values()) or search(s, x)
+        Searcher, "search_segments", lambda s, x, lines: sources.extend(x) or search(s, x, lines)
     )
     mtdist.Translator(checkpoint, max_len_b=2).translate(
         ["The dog sees.", "The\u00a0dog\u3000sees."]

@@ -23,6 +23,7 @@ def translate_file(config: TranslateConfig, config_files: Iterable[Path] = ()) -
         config.output, "--output", [locate_input(source.input), *inputs, *config_files]
     )
     translator = Translator(config.path, **flatten(options))
+    languages = translator._choose_direction()
     is_countable = (
         are_progress_bars_enabled() and source.input != STANDARD_STREAM and source.input.is_file()
     )
@@ -34,6 +35,8 @@ def translate_file(config: TranslateConfig, config_files: Iterable[Path] = ()) -
     ):
         first_line = 1
         for buffer in read_buffers(source.input, source.encoding, sizes):
-            for translation in translator._translate_in_order(buffer, first_line, advance):
-                write(clean_sentence(translation))
+            for (best,) in translator._translate_in_order(
+                buffer, languages, 1, first_line, advance
+            ):
+                write(clean_sentence(best.text))
             first_line += len(buffer)
