@@ -21,7 +21,7 @@ LENGTH_SLACK = 15
 """This many characters are added to both sides first, since short lines vary more."""
 
 _SAMPLE_PAIRS = 10_000
-_HASH_GROUPS = 16
+_GROUPS = 16  # a step that needs several bytes for each pair takes one group at a time
 _ASCII_RUN = re.compile(r"[!-~]{2,}")
 
 
@@ -64,9 +64,9 @@ def judge_pairs(corpora: Sequence[SpooledCorpus], *, keeps_all: bool) -> list[Ve
 
 def _mark_duplicates(corpora: Sequence[tuple[SpooledCorpus, Verdicts]]) -> None:
     """Mark each pair that an earlier row or an earlier corpus has too."""
-    # Equal pairs fall into one group, and sorting a group at a time takes little memory.
-    groups = [corpus.source.hashes.astype(np.uint8) % _HASH_GROUPS for corpus, _ in corpora]
-    for group in range(_HASH_GROUPS):
+    # Equal pairs fall into the same group.
+    groups = [corpus.source.hashes.astype(np.uint8) % _GROUPS for corpus, _ in corpora]
+    for group in range(_GROUPS):
         members, keys = [], []
         for (corpus, verdicts), own in zip(corpora, groups, strict=True):
             members.append(pairs := np.flatnonzero((own == group) & (verdicts == Verdict.KEPT)))
@@ -97,7 +97,8 @@ def _find_unequal_lengths(corpus: SpooledCorpus, among: Mask) -> Mask:
     source, target = corpus.source.lengths[among], corpus.target.lengths[among]
     step = 1 + len(source) // _SAMPLE_PAIRS
     typical = float(np.median(target[::step] / source[::step]))
-    result[among] = _are_unequal(source, target, typical)
+    groups = zip(np.array_split(source, _GROUPS), np.array_split(target, _GROUPS), strict=True)
+    result[among] = np.concatenate([_are_unequal(*group, typical) for group in groups])
     # URLs and names are equally long on both sides, even if one script is far more compact.
     rows = corpus.read_rows(result)
     shared = np.fromiter((_count_shared_characters(*row[1:]) for row in rows), np.uint16)
@@ -110,7 +111,7 @@ def _are_unequal(source: NDArray[np.integer], target: NDArray[np.integer], typic
     """Compare lengths in characters of the side that typically needs more of them."""
     first = source * np.float32(max(1, typical)) + LENGTH_SLACK
     second = target * np.float32(max(1, 1 / typical)) + LENGTH_SLACK
-    return (first > MAX_LENGTH_RATIO * second) | (second > MAX_LENGTH_RATIO * first)
+    return np.greater(np.maximum(first, second), MAX_LENGTH_RATIO * np.minimum(first, second))
 
 
 def _count_shared_characters(source: str, target: str) -> int:
