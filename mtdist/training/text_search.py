@@ -15,12 +15,15 @@ from mtdist.data.corpus import Indices, ParallelCorpus, SentencesInMemory
 from mtdist.decoding.beam_search import beam_search, compute_length_limit
 from mtdist.decoding.fairseq_order import batch_lines, draw_order
 from mtdist.model.protocol import TranslationModel
-from mtdist.text.segments import LineSegmenter, SegmentedLines, compute_segment_limit
+from mtdist.text.segments import LineSegmenter, Segment, SegmentedLines, compute_segment_limit
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 from mtdist.training.out_of_memory import restart_if_out_of_memory
 from mtdist.training.validator import map_over_ranks
 
-_ORDER_SEED = 1  # as in `Searcher.search_lines`
+_ORDER_SEED = 1  # as in `Searcher.search_segments`
+
+_Output = tuple[list[int], bool]
+"""The ids of the best hypothesis, and whether the length limit cut it."""
 
 
 class _Batch(NamedTuple):
@@ -47,15 +50,16 @@ class TextSearch:
         self, model: TranslationModel, lines: Sequence[str], languages: LanguagePair
     ) -> list[str]:
         """Return one translation for each line. Every rank must call this."""
-        segmented = self._segment(model, lines, languages)
-        batches = self._make_batches(model, segmented)
-        found = map_over_ranks(self.group, model, partial(self._search, model), batches)
-        by_index = {
-            index: ids
-            for batch, outputs in zip(batches, found, strict=True)
-            for index, ids in zip(batch.indices.tolist(), outputs, strict=True)
-        }
-        return segmented.join([by_index[index] for index in range(len(by_index))])
+        segmented, found = self._segment(model, lines, languages), dict[Segment, list[int]]()
+        while pending := [s for s in _list_segments(segmented) if s not in found]:
+            parts = {}
+            for index, (ids, is_cut) in self._search_all(model, pending).items():
+                found[segment := pending[index]] = ids
+                parts[segment] = segmented.segmenter.shorten(segment) if is_cut else []
+            # A long segment whose translation reached the length limit goes again, in parts.
+            shorter = [[p for s in line for p in parts.get(s) or [s]] for line in segmented.lines]
+            segmented = replace(segmented, lines=shorter)
+        return segmented.join([found[segment] for segment in _list_segments(segmented)])
 
     def dry_run(
         self, model: TranslationModel, texts: Sequence[tuple[Sequence[str], LanguagePair]]
@@ -68,7 +72,7 @@ class TextSearch:
         batches = [
             batch
             for lines, languages in texts
-            for batch in self._make_batches(model, self._segment(model, lines, languages))
+            for batch in self._make_batches(model, self._segment(model, lines, languages).sources)
         ]
         if not batches:
             return 0.0
@@ -91,13 +95,13 @@ class TextSearch:
         self.heartbeat()
         return segmented
 
-    def _make_batches(self, model: TranslationModel, segmented: SegmentedLines) -> list[_Batch]:
+    def _make_batches(self, model: TranslationModel, encoded: list[list[int]]) -> list[_Batch]:
         """Return the batches of `translate`, in slices that fit the limits of validation.
 
         With --max-len-a a batch decides how long its translations may be, so the two must agree.
         """
         limit = model.max_source_positions
-        sources = SentencesInMemory([ids[:-1][: limit - 1] + ids[-1:] for ids in segmented.sources])
+        sources = SentencesInMemory([ids[:-1][: limit - 1] + ids[-1:] for ids in encoded])
         order = draw_order(len(sources), _ORDER_SEED)
         return [
             _Batch(sources, whole[part], int(sources.lengths[whole].max()))
@@ -105,7 +109,17 @@ class TextSearch:
             for part in batch_by_length(sources.lengths[whole], self.limits)
         ]
 
-    def _search(self, model: TranslationModel, batch: _Batch) -> list[list[int]]:
+    def _search_all(self, model: TranslationModel, segments: list[Segment]) -> dict[int, _Output]:
+        """Return the output for each segment, by its index."""
+        batches = self._make_batches(model, [segment.source for segment in segments])
+        by_batch = map_over_ranks(self.group, model, partial(self._search, model), batches)
+        return {
+            index: output
+            for batch, outputs in zip(batches, by_batch, strict=True)
+            for index, output in zip(batch.indices.tolist(), outputs, strict=True)
+        }
+
+    def _search(self, model: TranslationModel, batch: _Batch) -> list[_Output]:
         sources, indices, width = batch
         generator = torch.Generator(model.device).manual_seed(int(indices[0]))  # for sampling
         with restart_if_out_of_memory("validation", ParallelCorpus("", sources, sources), indices):
@@ -113,4 +127,9 @@ class TextSearch:
                 model, sources.take(indices), self.config, source_width=width, generator=generator
             )
         self.heartbeat()
-        return [best.tokens for best, *_ in found]
+        return [(best.tokens, best.reached_limit) for best, *_ in found]
+
+
+def _list_segments(segmented: SegmentedLines) -> list[Segment]:
+    """Return the segments that need the model."""
+    return [segment for line in segmented.lines for segment in line if segment.source]
