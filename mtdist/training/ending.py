@@ -124,7 +124,7 @@ def _translate_samples(
         directions = list(list_directions(corpus))[:_SAMPLES]
         for _, languages, lines, sources, references in directions:
             lengths = corpus.source.lengths[lines]
-            order = np.lexsort((abs(lengths - lengths.mean()), corpus.text.is_seen[lines]))
+            order = np.lexsort((abs(lengths - np.median(lengths)), corpus.text.is_seen[lines]))
             chosen = list({sources[i]: references[i] for i in order}.items())
             chosen = chosen[: max(1, _SAMPLES // len(directions))]
             found = search.translate(model, [source for source, _ in chosen], languages)
