@@ -23,7 +23,7 @@ Environment variables of the same names override the file, and flags override bo
   MTDIST_TOKEN          a secret that admits a node; optional
 
 Example: $0 node0 chat.tsv -s en -t de
-If a YAML file lists the corpora, set MTDIST_DATA to nothing.
+Corpora that a YAML file lists, with weights for example, replace MTDIST_DATA.
 USAGE
 }
 
@@ -60,15 +60,17 @@ format_json_list() {
     echo "[${list#,}]"
 }
 
-# Succeeds if these arguments of `mtdist train` name text. Only mtdist's own parser can tell.
-trains_from_text() {
+# Succeeds if the config that the other arguments describe has a true value in the attribute $1.
+# Only mtdist's own parser can tell a corpus from the value of a flag.
+config_has() {
     local python
     python=$(dirname "$(realpath "$mtdist")")/python
     [[ -x $python ]] || python=python3
-    "$python" -P -c 'import sys
+    "$python" -P -c 'import operator, sys
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.parsing.flags import parse_flags
-sys.exit(not parse_flags(TrainConfig, "mtdist train", sys.argv[1:]).is_from_text)' "$@" &>/dev/null
+config = parse_flags(TrainConfig, "mtdist train", sys.argv[2:])
+sys.exit(not operator.attrgetter(sys.argv[1])(config))' "$@" &>/dev/null
 }
 
 # The file is read, not sourced, so that the environment wins and a typo is caught.
@@ -137,12 +139,6 @@ flags=(
     --distributed-init-method "tcp://$host:$MTDIST_PORT"
     --distributed-world-size 2 --distributed-rank "$rank" --nprocs-per-node 1
 )
-split_paths "${MTDIST_DATA:-}"
-if ((${#paths[@]} > 1)) && [[ ! -d ${paths[0]/#\~/$HOME} && " $*" != *" --data"[\ =]* ]]; then
-    flags+=(--corpora "$(format_json_list "${paths[@]}")")
-elif [[ -n ${MTDIST_DATA:-} && " $*" != *" --corpora"[\ =]* ]]; then
-    flags+=(--data "$MTDIST_DATA") # colons between folders separate a data-bin's shards
-fi
 # --lang-pairs would beat -s and -t, wherever they stand.
 [[ ! " $*" =~ \ (-s|-t|--source-lang|--target-lang)[\ =] ]] || MTDIST_LANG_PAIRS=
 flags+=(
@@ -151,8 +147,19 @@ flags+=(
     ${MTDIST_LANG_PAIRS:+--lang-pairs "$MTDIST_LANG_PAIRS"}
 )
 
+if [[ ${MTDIST_RECIPE:-multi30k} != multi30k || " $*" =~ \ --(config|corpora)[\ =] ]] &&
+    config_has text.corpora ${MTDIST_RECIPE:+--config "$MTDIST_RECIPE"} "${flags[@]}" "$@"; then
+    MTDIST_DATA=
+fi
+split_paths "${MTDIST_DATA:-}"
+if ((${#paths[@]} > 1)) && [[ ! -d ${paths[0]/#\~/$HOME} && " $*" != *" --data"[\ =]* ]]; then
+    flags+=(--corpora "$(format_json_list "${paths[@]}")")
+elif [[ -n ${MTDIST_DATA:-} ]]; then
+    flags+=(--data "$MTDIST_DATA") # colons between folders separate a data-bin's shards
+fi
+
 # The recipe that the file comes with would override everything that mtdist chooses for text.
-if [[ ${MTDIST_RECIPE:-} == multi30k && -z $recipe_in_environment ]] && trains_from_text "${flags[@]}" "$@"; then
+if [[ ${MTDIST_RECIPE:-} == multi30k && -z $recipe_in_environment ]] && config_has is_from_text "${flags[@]}" "$@"; then
     echo "mtdist chooses the options for text. To use the file's recipe, add --config multi30k." >&2
     MTDIST_RECIPE=
 fi

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import signal
 import socket
 import threading
 from contextlib import contextmanager, suppress
@@ -11,7 +13,10 @@ import pytest
 
 from mtdist import load_config
 from mtdist.cluster.net import handshake, messages
+from mtdist.config.sections.corpora import CacheConfig
 from mtdist.training.data import TrainingData
+from mtdist.training.from_text.other_nodes import make_folder_for_copies
+from tests.support.processes import wait_until
 from tests.support.runs import RECIPE, assert_same_state, finish, inject, records
 
 ONE_UPDATE = ("--max-update", 1, "--disable-validation")
@@ -182,6 +187,26 @@ def test_a_file_that_is_not_as_offered_is_not_kept(runs, offer, message):
     with mock_node0(runs, offer, b"not the data"):
         assert message in join(runs).finish(3).stderr
     assert written_files(runs) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_download_and_leaves_no_part_of_a_file(runs, number):
+    with mock_node0(runs, offered("file", size=100), b"its start"):
+        node = join(runs)
+        wait_until(lambda: written_files(runs), lambda: node.output)
+        node.popen.send_signal(number)
+        node.finish(128 + number)
+    assert written_files(runs) == []
+
+
+def test_copies_that_have_long_been_unused_are_deleted(tmp_path):
+    config = CacheConfig(cache_dir=tmp_path)
+    unused, used = (make_folder_for_copies(config, key) for key in ("unused", "used"))
+    for folder in (unused, used):
+        (folder / "file").touch()
+        os.utime(folder, (0, 0))
+    assert (make_folder_for_copies(config, "used") / "file").exists()
+    assert not unused.exists()
 
 
 def test_a_node0_that_cannot_prove_itself_is_left(runs):

@@ -82,6 +82,13 @@ def test_the_shipped_recipe_overrides_no_choice_for_text(start, arguments, env, 
     assert ("mtdist chooses the options" in process.stderr) != has_recipe
 
 
+@pytest.mark.usefixtures("with_python")
+def test_corpora_in_a_config_file_replace_the_data(start, tmp_path):
+    (tmp_path / "mix.yaml").write_text("corpora: [{path: a.tsv, weight: 2}]")
+    words = start("node0", "--config", "mix.yaml").finish().stdout.split()
+    assert not {"--data", "multi30k"} & set(words)
+
+
 def test_the_file_may_name_several_corpora_and_their_languages(start, checkout):
     with (checkout / "configs" / "cluster.env").open("a") as file:
         file.write('MTDIST_DATA=a "b" \\c.tsv:~/d.csv:$HOME/e.tmx\nMTDIST_LANG_PAIRS=en-de,en-fr\n')
