@@ -111,7 +111,8 @@ def _are_unequal(source: NDArray[np.integer], target: NDArray[np.integer], typic
     """Compare lengths in characters of the side that typically needs more of them."""
     first = source * np.float32(max(1, typical)) + LENGTH_SLACK
     second = target * np.float32(max(1, 1 / typical)) + LENGTH_SLACK
-    return np.greater(np.maximum(first, second), MAX_LENGTH_RATIO * np.minimum(first, second))
+    result: Mask = np.maximum(first, second) > MAX_LENGTH_RATIO * np.minimum(first, second)
+    return result
 
 
 def _count_shared_characters(source: str, target: str) -> int:
