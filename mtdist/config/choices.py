@@ -13,6 +13,7 @@ from mtdist.config.presets import PRESETS, set_both_sides
 from mtdist.config.sections.model import ModelConfig
 
 _BYTE_PIECES = 256
+_SAMPLE_CHARACTERS = 25_000_000  # this bounds the memory that sentencepiece takes
 _MIN_PAIRS_FOR_BLEU = 10_000  # a model of fewer pairs matches too few 4-grams for a steady BLEU
 _VALIDATIONS_IN_A_RUN = 12
 _MIN_UPDATES = 1000  # under a limit, a smaller model or batch that gets this many does better
@@ -121,11 +122,12 @@ def choose_data_options(size: CorpusSize, given: Values) -> Values:
         "sampling_temperature": 1.5 if size.language_pairs > 1 else 1.0,  # as in fairseq
     }
     if "spm_model" not in given:
+        line_length = size.characters / size.pairs / 2
         choices |= {
             "spm_vocab_size": max(500 * round(pieces / 500), 2 * size.alphabet + 2 * _BYTE_PIECES),
             "spm_model_type": "bpe",
             "spm_character_coverage": 0.9999,
-            "spm_sample_lines": 300_000,
+            "spm_sample_lines": max(1000, min(300_000, int(_SAMPLE_CHARACTERS / line_length))),
         }
     return _without(choices, given)
 

@@ -7,8 +7,9 @@ import os
 import shutil
 import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from mtdist.errors import DataError, describe_os_error
@@ -38,7 +39,7 @@ class Cache:
             with self.make_scratch_folder() as staging:
                 build(staging)
                 _commit(staging, entry)
-        mark_as_used(entry)
+        _mark_as_used(entry)
         return entry
 
     @contextmanager
@@ -75,7 +76,15 @@ class Cache:
             ) from None
 
 
-def mark_as_used(entry: Path) -> None:
+def keep_in_use(entry: Path, owner: object) -> None:
+    """Keep an entry from being pruned for as long as `owner` lives, since a run may take months."""
+    stack = ExitStack()
+    stack.enter_context(_lock(entry, fcntl.LOCK_SH))
+    weakref.finalize(owner, stack.close)
+    _mark_as_used(entry)
+
+
+def _mark_as_used(entry: Path) -> None:
     """Keep an entry from being pruned for another `UNUSED_DAYS`."""
     with suppress(OSError):
         os.utime(entry)

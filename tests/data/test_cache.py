@@ -7,7 +7,7 @@ import time
 import pytest
 
 from mtdist import DataError
-from mtdist.data.cache import UNUSED_DAYS, Cache
+from mtdist.data.cache import UNUSED_DAYS, Cache, keep_in_use
 
 
 def writing(text):
@@ -58,15 +58,16 @@ def test_the_first_of_two_builders_wins(tmp_path):
 
 def test_pruning_deletes_only_what_is_unused(tmp_path):
     cache = Cache(tmp_path)
-    old, recent, reused = (cache.get("kind", key, writing("x")) for key in range(3))
+    old, recent, reused, running = (cache.get("kind", key, writing("x")) for key in range(4))
+    keep_in_use(running, cache)
     (abandoned := old.parent / ".abandoned.partial").mkdir()
     with cache.make_scratch_folder() as busy:
-        for path in (old, reused, abandoned, busy):
+        for path in (old, reused, running, abandoned, busy):
             make_old(path, UNUSED_DAYS + 1)
         make_old(recent, UNUSED_DAYS - 1)
         cache.get("kind", 2, writing("x"))
         cache.prune()
-        assert set(old.parent.iterdir()) == {recent, reused, busy}
+        assert set(old.parent.iterdir()) == {recent, reused, running, busy}
 
 
 def test_a_folder_that_cannot_be_made_names_the_flag(tmp_path):

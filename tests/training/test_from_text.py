@@ -194,3 +194,9 @@ def test_a_run_keeps_its_vocabulary_when_the_corpus_is_edited(write, pairs, in_p
     assert "the training data has changed" in train("--max-update", 2).finish().stdout
     assert last_checkpoint(Path("checkpoints")).tokenizer == before
     assert "is for a new vocabulary" in train("--spm-vocab-size", 600).finish(2).stderr
+
+
+def test_a_swapped_validation_file_is_refused(write, pairs):
+    swapped = write("dev.jsonl", [pair[::-1] for pair in pairs[200:]])
+    with pytest.raises(DataError, match=r"dev\.jsonl .* seem swapped"):
+        prepare(data=write("a.jsonl", pairs[:200]), valid_file=swapped)

@@ -105,7 +105,7 @@ class CorporaConfig:
     """For each pair, train on this many copies with a URL, a price, an emoji or another case on
     both sides. They teach the model to carry those over."""
     no_cleaning: bool = False
-    """Keep duplicates, untranslated copies and pairs of very unequal lengths."""
+    """Keep duplicates, untranslated copies, overlong lines and pairs of very unequal lengths."""
     no_alignment_check: bool = False
     """Use a corpus even if its sides seem to be swapped, or shifted against each other."""
     format: CorpusFormatConfig

@@ -75,7 +75,7 @@ class DataBinConfig(DataConfig):
 class EncodingConfig:
     """Text files."""
 
-    encoding: Annotated[str, AfterValidator(_normalize_encoding)] = "utf-8"
+    encoding: Annotated[str, AfterValidator(_normalize_encoding), PER_NODE] = "utf-8"
     """The character encoding of the text that the command reads."""
 
 

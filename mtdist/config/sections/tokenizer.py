@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from mtdist.config.options import Flag, section, vary
+from mtdist.config.options import PER_NODE, Flag, section, vary
 from mtdist.config.value_types import CommaList, Text, UserPath
 from mtdist.errors import ConfigError
 
@@ -36,7 +36,7 @@ OneOrTwoFiles = Annotated[
 class SpmModelConfig:
     """Tokenizer."""
 
-    spm_model: OneOrTwoFiles | None = None
+    spm_model: Annotated[OneOrTwoFiles | None, PER_NODE] = None
     """Split text with this sentencepiece model, or with one for each language: SOURCE,TARGET."""
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mtdist.config.sections.corpora import CorporaConfig
-from mtdist.data.cache import mark_as_used
+from mtdist.data.cache import keep_in_use
 from mtdist.data.corpus import (
     ConcatenatedSentences,
     CorpusPart,
@@ -43,7 +43,7 @@ class PreparedDataset(Dataset):
             ) from None
         self.shard_locations = [", ".join(dict.fromkeys(p.name for p in self._manifest.training))]
         for folder in folders:
-            mark_as_used(folder)
+            keep_in_use(folder, self)
 
     def open_training_corpus(self, shard: int) -> ParallelCorpus:
         training, counts, config = self._manifest.training, self._ids.parts, self._config

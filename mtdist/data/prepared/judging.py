@@ -11,6 +11,7 @@ from mtdist.data.prepared.manifest import JudgingPart, JudgingSet
 from mtdist.data.prepared.spool import Hashes, SpooledCorpus, hash_sentences
 from mtdist.data.readers.corpus import Row
 from mtdist.errors import DataError
+from mtdist.logs import escape_controls
 from mtdist.text.tokenizer import LanguagePair
 
 MAX_PAIRS = 100_000
@@ -19,7 +20,7 @@ _RESERVED_NAMES = ("train", "train_inner")  # the log and the dashboards use the
 
 def read_judging_rows(corpus: SpooledCorpus) -> list[Row]:
     """Return the pairs that have both sides, and refuse a set that is empty or too large."""
-    origin, has_text = corpus.origin, (corpus.source.lengths > 0) & (corpus.target.lengths > 0)
+    origin, has_text = corpus.origin, corpus.has_both_sides
     if not 0 < (size := int(has_text.sum())) <= MAX_PAIRS:
         raise DataError(
             f"{origin.path} has {size:,} {origin.languages} pairs, but a validation or test set "
@@ -47,7 +48,8 @@ def make_names_unique(sets: Iterable[JudgingSet]) -> list[JudgingSet]:
     """Add a number to each name that is taken, since scores are logged and plotted by name."""
     taken, result = set(_RESERVED_NAMES), []
     for judging in sets:
-        names = (f"{judging.name}{number if number > 1 else ''}" for number in count(1))
+        stem = escape_controls(judging.name).lstrip(".") or "set"  # it names a folder too
+        names = (f"{stem}{number if number > 1 else ''}" for number in count(1))
         taken.add(name := next(name for name in names if name not in taken))
         result.append(replace(judging, name=name))
     return result

@@ -12,7 +12,7 @@ from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import flatten
 from mtdist.config.sections.corpora import CorporaConfig, CorpusEntry
 from mtdist.data.cache import Cache
-from mtdist.data.prepared.alignment import require_aligned
+from mtdist.data.prepared.alignment import require_aligned, require_unswapped
 from mtdist.data.prepared.held_out import Split, hold_out
 from mtdist.data.prepared.judging import build_judging_set, make_names_unique, read_judging_rows
 from mtdist.data.prepared.manifest import JudgingSet, Manifest, TrainingPart
@@ -20,7 +20,7 @@ from mtdist.data.prepared.spool import spool_corpus
 from mtdist.data.prepared.survey import TrainingText
 from mtdist.data.prepared.token_ids import TokenIds, write_token_ids
 from mtdist.data.prepared.vocabulary import build_tokenizer, learn_subwords
-from mtdist.data.readers.corpus import Row
+from mtdist.data.readers.corpus import Row, TextCorpus
 from mtdist.data.readers.opening import open_corpus
 from mtdist.errors import ConfigError, DataError
 from mtdist.text.placeholders import PLACEHOLDERS
@@ -64,9 +64,13 @@ class Preparer:
             raise DataError(f"--lang-pairs names {missing[0]}, but no training corpus holds it.")
         self.language_pairs = sorted(held)
         # A fault in these small files should not wait for the training text.
+        self._judging_parts: list[tuple[TextCorpus, list[Row]]] = []
         self.valid_files = [self._read_judging_file(entry) for entry in text.valid_file or ()]
         self.test_files = [self._read_judging_file(entry) for entry in text.test_file or ()]
         self.text = TrainingText(corpora, text, self._cache, scratch)
+        known = [(c, s.profile) for c, s in zip(corpora, self.text.survey.corpora, strict=True)]
+        for corpus, rows in () if text.no_alignment_check else self._judging_parts:
+            require_unswapped(corpus, rows, known)
 
     def prepare(self, options: CorporaConfig, tokenizer: Tokenizer | None) -> PreparedData:
         """Hold out pairs and tokenize the others. Without a `tokenizer`, a new one is made."""
@@ -117,7 +121,8 @@ class Preparer:
                 raise DataError(f"{entry.path} is {corpus.languages}, which is not trained.")
             with self._cache.make_scratch_folder() as folder:
                 spooled = spool_corpus(corpus, folder / "pairs")
-                parts.append((corpus.languages, read_judging_rows(spooled)))
+                parts.append((corpus.languages, rows := read_judging_rows(spooled)))
+                self._judging_parts.append((corpus, rows))
                 if not self._config.text.no_alignment_check:
                     require_aligned(spooled)
         return corpora[0].name, parts

@@ -18,6 +18,7 @@ from mtdist.config.sections.corpora import CorporaConfig
 from mtdist.data.cache import Cache
 from mtdist.data.prepared.alignment import require_aligned
 from mtdist.data.prepared.cleaning import Verdict, Verdicts, judge_pairs
+from mtdist.data.prepared.profile import Profile
 from mtdist.data.prepared.spool import Mask, SpooledCorpus, spool_corpus
 from mtdist.data.readers.corpus import Row, TextCorpus
 from mtdist.errors import DataError
@@ -43,11 +44,12 @@ class CleanedCorpus(NamedTuple):
 
 @dataclass(frozen=True)
 class CorpusSurvey:
-    """A corpus's survey counts its pairs."""
+    """A corpus's survey counts its pairs, and shows what its languages look like."""
 
     kept: int
     left_out: dict[str, int]
     """The number of other pairs, by the description of their verdict."""
+    profile: Profile
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Survey:
     has_spaces: bool
     has_paragraphs: bool
     digest: str
-    """A hash of the pairs, whatever their files' format. It is a secret that admits nodes."""
+    """A hash of the pairs, whatever their format and direction. It is the secret of the nodes."""
 
 
 class TrainingText:
@@ -104,7 +106,7 @@ class TrainingText:
         return [contents, config.no_cleaning, config.no_alignment_check]
 
     def _write_survey(self, folder: Path) -> None:
-        counted, samples, characters, digest = [], [], 0, hashlib.sha256()
+        counted, samples, characters, digests = [], [], 0, set()
         for index, corpus in enumerate(self.cleaned):
             counted.append(_count_verdicts(corpus))
             with (folder / _name_left_out_file(index)).open("w", encoding="utf-8") as file:
@@ -114,7 +116,7 @@ class TrainingText:
             )
             for side in (corpus.pairs.source, corpus.pairs.target):
                 characters += int(side.lengths[corpus.kept].sum(dtype=np.int64))
-                digest.update(side.hashes[side.lengths > 0].data)
+                digests.add(hashlib.sha256(side.hashes[side.lengths > 0].data).digest())
         survey = Survey(
             corpora=counted,
             characters=characters,
@@ -124,7 +126,7 @@ class TrainingText:
                 consists_of_paragraphs([source for _, source, _ in sample], corpus.languages.source)
                 for sample, corpus in zip(samples, self.corpora, strict=True)
             ),
-            digest=digest.hexdigest(),
+            digest=hashlib.sha256(b"".join(sorted(digests))).hexdigest(),
         )
         (folder / _SURVEY_FILE).write_bytes(TypeAdapter(Survey).dump_json(survey))
 
@@ -139,7 +141,7 @@ def _count_verdicts(corpus: CleanedCorpus) -> CorpusSurvey:
             f"{origin.path} has no {origin.languages} pair to train on"
             + (f" ({causes}). --no-cleaning keeps all that have both sides." if causes else ".")
         )
-    return CorpusSurvey(kept, left_out)
+    return CorpusSurvey(kept, left_out, corpus.pairs.profile)
 
 
 def _list_left_out(corpus: CleanedCorpus) -> Iterator[str]:

@@ -68,37 +68,47 @@ def prepare_run(config: TrainConfig, placement: Placement, gpus: int) -> TrainCo
         size = CorpusSize(
             pairs, survey.characters, survey.alphabet, survey.has_spaces, len(language_pairs)
         )
-        choices = choose_data_options(size, given)
-        if start:
-            choices = {n: v for n, v in choices.items() if n not in collect_options(SubwordConfig)}
         tokenizer = _adopt_tokenizer(start, language_pairs, given) if start else None
-        if not (has_placeholders(tokenizer) if tokenizer else "spm_model" not in given):
-            choices["noise_share"] = 0.0  # another tool's vocabulary may not even spell the noise
-        choices |= stored
-
+        choices = _choose_data(size, given, tokenizer) | stored
         data = preparer.prepare(build(CorporaConfig, choices | given), tokenizer)
         if start and tokenizer:
             require_known_text(data, tokenizer, start.path)
-        if "valid_size" in choices and not config.validation.disable_validation:
-            first = data.manifest.valid[0] if data.manifest.valid else None
-            if first and not first.can_judge:
-                logger.warning(
-                    f"nearly all of {first.name} stands in the training text, so pairs that are "
-                    "held out choose the best checkpoint"
-                )
-                choices["valid_size"] = choose_data_options(size, {})["valid_size"]
-                data = preparer.prepare(build(CorporaConfig, choices | given), tokenizer)
-        if not (data.manifest.valid or config.validation.disable_validation):
-            raise DataError(
-                f"No pair of the {pairs:,} is held out for validation. Give more text, a "
-                "--valid-file or a --valid-size, or pass --disable-validation."
-            )
+        if not config.validation.disable_validation and _needs_held_out_pairs(data, given, pairs):
+            choices["valid_size"] = choose_data_options(size, {})["valid_size"]
+            data = preparer.prepare(build(CorporaConfig, choices | given), tokenizer)
         log_data(preparer.text, data)
 
     size = _count_tokens(size, data, choices | given)
     choices |= _choose_training(size, _estimate_hardware(placement, gpus), choices | given, start)
     log_choices(choices, is_resumed=bool(stored))
     return apply_choices(config, choices, data.folders)
+
+
+def _choose_data(size: CorpusSize, given: Values, tokenizer: Tokenizer | None) -> Values:
+    """Choose the options for the data. A run that has a `tokenizer` learns no subwords."""
+    choices = choose_data_options(size, given)
+    if tokenizer:
+        choices = {n: v for n, v in choices.items() if n not in collect_options(SubwordConfig)}
+    can_learn_to_copy = has_placeholders(tokenizer) if tokenizer else "spm_model" not in given
+    if "noise_share" in choices and not can_learn_to_copy:
+        choices["noise_share"] = 0.0  # another tool's vocabulary may not even spell the noise
+    return choices
+
+
+def _needs_held_out_pairs(data: PreparedData, given: Values, pairs: int) -> bool:
+    """Return whether the given validation sets cannot judge, and refuse a run that has none."""
+    if not data.manifest.valid:
+        raise DataError(
+            f"No pair of the {pairs:,} is held out for validation. Give more text, a "
+            "--valid-file or a --valid-size, or pass --disable-validation."
+        )
+    if (first := data.manifest.valid[0]).can_judge or "valid_size" in given:
+        return False
+    logger.warning(
+        f"nearly all of {first.name} stands in the training text, so pairs that are held out "
+        "choose the best checkpoint"
+    )
+    return True
 
 
 def _count_tokens(size: CorpusSize, data: PreparedData, options: Values) -> CorpusSize:
