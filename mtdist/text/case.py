@@ -16,7 +16,8 @@ _MAX_FOLDED_LENGTH = 0.8  # as a share of the tokens as written
 _MIN_SAVED_TOKENS = 2
 _LONG_WORD_LETTERS = 4  # A shorter word may be an acronym, or stay in lower case in a title.
 _MIN_TITLE_WORDS = 3
-_LETTERS_IN_KNOWN_TOKEN = 2.5  # A name or an acronym has shorter tokens than a known word.
+# A word whose tokens have fewer letters than this on average is taken for a name or an acronym.
+_TITLE_TOKEN_LETTERS, _SHOUTED_TOKEN_LETTERS = 1.5, 2.5
 _UNKNOWN_TOKEN_COST = 10
 
 _WORD = regex.compile(r"\p{L}[\p{L}\p{M}]*(?:['\u2019]\p{L}+)*")
@@ -44,18 +45,21 @@ class CaseFolder:
         if sum(map(str.isupper, text)) > _MIN_CAPITAL_SHARE * sum(map(str.isalpha, text)):
             folded = _WORD.sub(self._respell, text)
             return FoldedText(folded, True) if self._is_better(folded, text) else FoldedText(text)
-        if _is_title(text) and self._is_better(folded := _WORD.sub(self._fold_known, text), text):
-            return FoldedText(folded)
+        if _is_title(text):
+            folded = _WORD.sub(lambda word: self._fold_known(word, _TITLE_TOKEN_LETTERS), text)
+            if self._is_better(folded, text):
+                return FoldedText(folded)
         return FoldedText(_WORD.sub(self._fold_shouted, text))
 
     def _fold_shouted(self, word: regex.Match[str]) -> str:
         if len(word[0]) < _LONG_WORD_LETTERS or not word[0].isupper():
             return word[0]
-        return folded if self._is_better(folded := self._fold_known(word), word[0]) else word[0]
+        folded = self._fold_known(word, _SHOUTED_TOKEN_LETTERS)
+        return folded if self._is_better(folded, word[0]) else word[0]
 
-    def _fold_known(self, word: regex.Match[str]) -> str:
+    def _fold_known(self, word: regex.Match[str], token_letters: float) -> str:
         folded = self._respell(word)
-        is_known = self._count_tokens(folded) <= max(1, len(folded) / _LETTERS_IN_KNOWN_TOKEN)
+        is_known = self._count_tokens(folded) <= max(1, len(folded) / token_letters)
         return folded if is_known else word[0]
 
     def _respell(self, word: regex.Match[str]) -> str:
@@ -92,7 +96,5 @@ def write_capitals(text: str, language: str, kept: Sequence[str] = ()) -> str:
 
 
 def _is_title(text: str) -> bool:
-    long_words = [
-        word for word in text.split() if sum(map(str.isalpha, word)) >= _LONG_WORD_LETTERS
-    ]
-    return len(long_words) >= _MIN_TITLE_WORDS and not any(w[0].islower() for w in long_words)
+    long_words = [word for word in _WORD.findall(text) if len(word) >= _LONG_WORD_LETTERS]
+    return len(long_words) >= _MIN_TITLE_WORDS and all(word[0].isupper() for word in long_words)

@@ -48,6 +48,7 @@ class Segment:
     is_in_capitals: bool = False
     emoji: tuple[str, str] = ("", "")
     """The emoji before and after the text, which the model never sees."""
+    is_raw: bool = True
 
 
 class LineSegmenter:
@@ -78,7 +79,7 @@ class LineSegmenter:
     def segment_line(self, line: str) -> list[Segment]:
         """Return the segments of one line."""
         if not self._is_raw(line):
-            return [Segment(MarkedText(line), self._encode(line))]
+            return [Segment(MarkedText(line), self._encode(line), is_raw=False)]
         tag, text = self._take_tag(line)
         marked = self._names.mark(mark_spans(text)) if self._copies_spans else mark_spans(text)
         by_sentence = self._splits and not self._tokenizer.reads_paragraphs
@@ -98,8 +99,9 @@ class LineSegmenter:
         if not segment.source:
             return before + marked.unmark() + after if self._copies_spans else ""
         text = self._tokenizer.decode(ids)
-        if self._pipeline.sentencepiece:
-            text = _BROKEN_BYTES.sub("", text).strip()
+        if not segment.is_raw:
+            return text
+        text = _BROKEN_BYTES.sub("", text).strip()
         if segment.is_in_capitals:
             kept = PLACEHOLDERS if self._copies_spans else marked.spans
             text = write_capitals(text, self._languages.target, kept)
@@ -161,7 +163,8 @@ class LineSegmenter:
         else:
             text = MarkedText(text, marked.spans).unmark()
         may_split = self._splits and len(marked.text if self._copies_spans else text) > 1
-        return Segment(marked, self._encode(tag + text), tag, may_split, is_in_capitals, emoji)
+        source = self._encode(tag + text)
+        return Segment(marked, source, tag, may_split, is_in_capitals, emoji)
 
     def _encode(self, text: str) -> list[int]:
         (ids,) = self._tokenizer.encode([text])

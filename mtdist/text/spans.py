@@ -38,7 +38,7 @@ _KINDS = (
     r"(?![A-Za-z][a-z]{2,}-)[A-Za-z0-9]++(?:[_/\-][A-Z0-9a-f]++(?![a-z]))*+",
     # Small numbers stay with the model, and so do times, since 7:30 pm may become 19:30.
     r"(?!\d\d?:\d\d(?![.,:/\-]?\d)|\d[.,/\-]\d(?![.,:/\-]?\d))[+v]?\d++(?:[.,:/\-]\d++)++",
-    r"\d{1,3}(?:[ \u00a0\u202f]\d{3}){1,6}(?!\d)|\+?\d{5,}",
+    r"\d{3}(?: \d{3,4}){1,4}(?!\d)|\d{1,3}(?:[ \u00a0\u202f]\d{3}){1,6}(?!\d)|\+?\d{5,}",
 )
 # The tokenizer or this package would read these as something other than text.
 _RESERVED = rf"<span\d>|<2[\w\-]{{2,12}}>|[{SPAN_MARK}{WORD_START}\ufffd]+"

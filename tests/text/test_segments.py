@@ -94,6 +94,10 @@ def test_a_leading_tag_is_repeated(tag):
     assert read == [f"{tag} The dog runs.", f"{tag} The cat runs."]
 
 
+def test_text_in_pieces_keeps_its_own_placeholders():
+    assert read_and_copy("\u2581The \u2581dog \u2581 <span2>")[1] == "The dog <span2>"
+
+
 def test_each_sentence_asks_for_the_target_language():
     tokenizer = make_tokenizer(EN_DE, EN_FR)
     sources = LineSegmenter(tokenizer, EN_FR, 100).segment([TWO]).sources

@@ -34,6 +34,7 @@ def assert_marks(mark, expected):
         "Ask |a.b+c@x.co.uk| or |@bob_1|. |#fun #sun|",
         "|€1,234.56| or |3 499,00 €| or |US$5|.",
         "Call |+49 30 901820| or |(555) 123-4567| about |AB-1234| and |1Z999AA101|.",
+        "On May 5 2019 dial |555 213 4567|.",
         "|v1.2.3| of |12/05/2020| has |12345| lines and a |10,000|-strong team.",
         "In 2019, 25 10-year-old boys met at 7:30 pm for 3.5 hours in mid-1990s COVID-19 style.",
         "|👩\u200d👩\u200d👧| a |🇩🇪| b |1\ufe0f\u20e3| c |🙏🏽 ❤\ufe0f|",
