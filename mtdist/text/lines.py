@@ -37,6 +37,8 @@ def read_sentences(path: Path, encoding: str = "utf-8", activity: str = "") -> I
 
 def clean_sentence(line: str) -> str:
     """Return a line with spaces for its separators, and no space or byte order mark around it."""
+    if line.isprintable():  # as most lines are, and this is twice as fast as the search
+        return line.strip()
     return _SEPARATOR.sub(" ", line.lstrip(_BOM)).strip()
 
 

@@ -42,7 +42,8 @@ class GivenTexts:
         languages = self._config.languages
         if path := find_text(prefix, languages[side]):
             return GivenText(path, path, self._config.encoding)
-        if not prefix.exists() or prefix.is_dir() or is_one_side(prefix, languages):
+        is_prefix = any(find_text(prefix, code) for code in languages if code)
+        if is_prefix or is_one_side(prefix, languages) or not (all(languages) or prefix.exists()):
             raise explain_missing_text(prefix, languages[side], languages)
         if prefix not in self._tables:
             self._tables[prefix] = self._split_table(prefix)

@@ -10,7 +10,14 @@ from typing import Any
 
 from mtdist.data.readers.columns import get_numbered_columns, names_languages, quote_cells
 from mtdist.data.readers.corpus import ReadRows, Request, Row
-from mtdist.data.readers.header import Layout, TableRow, find_header, find_layouts, take_head
+from mtdist.data.readers.header import (
+    Layout,
+    TableRow,
+    drop_titles,
+    find_header,
+    find_layouts,
+    take_head,
+)
 from mtdist.data.readers.table import select_pairs
 from mtdist.errors import ConfigError, DataError
 from mtdist.terminal import show_progress_bar
@@ -26,10 +33,12 @@ def open_excel(request: Request) -> dict[LanguagePair, ReadRows]:
     """Open a workbook. Its visible sheets are read in turn, if their headers hold a direction."""
     with _load(request) as book:
         visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        heads = {sheet.title: head for sheet in visible if (head := take_head(_read_sheet(sheet)))}
+        heads = {sheet.title: take_head(_read_sheet(sheet)) for sheet in visible}
+    titles = [title for title in heads if drop_titles(heads[title])] or list(heads)[:1]
+    heads = {title: heads[title] for title in titles}
     is_plain = len(heads) < 2 or get_numbered_columns(request)
     by_pair: dict[LanguagePair, _Sheets] = {}
-    for title, head in (heads or {"": []}).items():
+    for title, head in heads.items():
         for pair, layout in (find_layouts if is_plain else find_header)(head, request).items():
             by_pair.setdefault(pair, {})[title] = layout
     if not (by_pair and (request.columns or all(map(_show_languages, by_pair, by_pair.values())))):

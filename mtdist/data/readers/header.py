@@ -1,5 +1,6 @@
 """This module finds a table's header, or makes sure that it has none, from its first rows."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -17,9 +18,11 @@ from mtdist.data.readers.columns import (
     require_unreversed,
 )
 from mtdist.data.readers.corpus import Request
-from mtdist.data.readers.labels import find_language, parse_label
+from mtdist.data.readers.labels import SOURCE, TARGET, find_language, mentions, parse_label
 from mtdist.errors import DataError
 from mtdist.text.tokenizer import LanguagePair
+
+logger = logging.getLogger(__name__)
 
 TableRow = tuple[int, list[str]]
 """A table's row is its number, counted from 1, and its cells."""
@@ -27,6 +30,7 @@ TableRow = tuple[int, list[str]]
 HEAD_ROWS = 200
 
 _MAX_TITLE_ROWS = 20
+_MIN_TABLE_SHARE = 0.2  # below this share of rows, a second cell comes from a stray tab
 _IDENTIFIER = re.compile(r"[A-Za-z]+(_\w+|\d)|(?i:col|column|field) \w|[01]")
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
 
@@ -42,18 +46,40 @@ class Layout(NamedTuple):
 
 
 def take_head(rows: Iterable[TableRow]) -> list[TableRow]:
-    """Return the first rows that have text in two or more cells."""
-    filled = (row for row in rows if _count_filled(row[1]))
-    return [row for row in islice(filled, HEAD_ROWS) if _count_filled(row[1]) > 1]
+    """Return the first rows that are not empty."""
+    return list(islice((row for row in rows if _count_filled(row[1])), HEAD_ROWS))
+
+
+def drop_titles(head: Iterable[TableRow]) -> list[TableRow]:
+    """Return the rows that have text in two or more cells."""
+    return [row for row in head if _count_filled(row[1]) > 1]
 
 
 def find_layouts(head: Sequence[TableRow], request: Request) -> dict[LanguagePair, Layout]:
     """Return the layout of each wanted direction that a table holds, and at least one."""
-    return find_header(head, request) or _lay_out_without_header(head, request)
+    if found := find_header(head, request):
+        return found
+    if not head:
+        raise DataError(f"{request.path} is empty.")
+    if len(table := drop_titles(head)) < _MIN_TABLE_SHARE * len(head):
+        source, target = request.wanted[0]
+        raise DataError(
+            f"{request.path} has a single column of text. If each language has a file of its own, "
+            f"call them PREFIX.{source} and PREFIX.{target}, and name PREFIX. If commas or "
+            "semicolons separate its columns, end its name with .csv."
+        )
+    columns = _choose_unnamed_columns(table, request)
+    pair = choose_direction(request, [], columns)
+    if not request.columns:
+        _require_pair(table[0], columns, pair, request)
+        require_unreversed(request, pair)
+        logger.info(f"{request.path} has no header, so its first row is read as a pair of {pair}")
+    return {pair: Layout(columns, [], 0)}
 
 
 def find_header(head: Sequence[TableRow], request: Request) -> dict[LanguagePair, Layout]:
     """Return the layouts that a header gives, or none if no header has wanted columns."""
+    head = drop_titles(head)
     if numbered := get_numbered_columns(request):
         head = head[:1] if _starts_with_header(head, numbered) else []
     for index, (number, cells) in enumerate(head[:_MAX_TITLE_ROWS]):
@@ -79,31 +105,31 @@ def find_usual_width(head: Sequence[TableRow]) -> int:
     return max(sorted(counts), key=counts.__getitem__, default=0)
 
 
-def _lay_out_without_header(
-    head: Sequence[TableRow], request: Request
-) -> dict[LanguagePair, Layout]:
-    if not head:
-        pair = request.wanted[0]
-        raise DataError(
-            f"{request.path} has no row with two columns of text. If each language has a file of "
-            f"its own, call them PREFIX.{pair.source} and PREFIX.{pair.target}, and name PREFIX."
-        )
-    first, columns = head[0][1], get_numbered_columns(request)
+def _choose_unnamed_columns(table: Sequence[TableRow], request: Request) -> Columns:
+    """Return the columns that are given as numbers, or else the only two."""
+    first, columns = table[0][1], get_numbered_columns(request)
     if request.columns:
-        if not columns or all(max(columns) >= len(cells) for _, cells in head):
+        if not columns or all(max(columns) >= len(cells) for _, cells in table):
             raise explain_missing_columns(request, first, "columns")
-        return {choose_direction(request, [], columns): Layout(columns, [], 0)}
-    width = find_usual_width(head)
-    usual = [cells for _, cells in head if len(cells) == width]
-    filled = [c for c in range(width) if any(get_cell(cells, c) for cells in usual)]
-    columns = filled[0], filled[1]
-    if len(filled) > 2 or _starts_with_header(head, columns):
+        return columns
+    width = find_usual_width(table)
+    usual = [cells for _, cells in table if len(cells) == width]
+    left, right, *more = (c for c in range(width) if any(get_cell(cells, c) for cells in usual))
+    if more or _starts_with_header(table, (left, right)):
         raise explain_missing_columns(request, first, "header")
-    pair = choose_direction(request, [], columns)
-    if any(find_language(first, code) for code in pair) or any(map(_names_side, first)):
-        raise _explain_doubtful_header(head[0], columns, request)
-    require_unreversed(request, pair)
-    return {pair: Layout(columns, [], 0)}
+    return left, right
+
+
+def _require_pair(row: TableRow, columns: Columns, pair: LanguagePair, request: Request) -> None:
+    """Refuse a first row that is partly like a header, such as `English` beside `Übersetzung`."""
+    left, right = cells = [get_cell(row[1], column) for column in columns]
+    is_named = any(find_language(cells, code) for code in pair) or any(map(_names_side, cells))
+    is_described = any(
+        mentions(source, pair.source, SOURCE) and mentions(target, pair.target, TARGET)
+        for source, target in ((left, right), (right, left))
+    )
+    if left != right and (is_named or is_described):
+        raise _explain_doubtful_header(row, columns, request)
 
 
 def _starts_with_header(head: Sequence[TableRow], columns: Columns) -> bool:

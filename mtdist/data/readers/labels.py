@@ -17,7 +17,7 @@ _SIDES = {
     **dict.fromkeys("source src original input".split(), SOURCE),
     **dict.fromkeys("target tgt trg translation translated output reference".split(), TARGET),
 }
-_FILLERS = {"text", "sentence", "sentences", "segment", "string"}
+_FILLERS = {"text", "sentence", "sentences", "segment", "string", "version"}
 _WORD = re.compile(r"[^\s_:()\[\]-]+")
 
 
@@ -62,6 +62,14 @@ def find_language(labels: Sequence[str], code: str) -> list[int]:
 def find_side(labels: Sequence[str], side: int) -> list[int]:
     """Return the indices of the labels that name this side and no language."""
     return [index for index, label in enumerate(labels) if parse_label(label).side == side]
+
+
+def mentions(text: str, code: str, side: int) -> bool:
+    """Return whether a few words include the language's name or the side's, as a header's do."""
+    words = [word for word in _split(text) if len(word) > 3]  # shorter ones may be any code
+    return len(text) <= _MAX_CHARACTERS and bool(
+        find_language(words, code) or find_side(words, side)
+    )
 
 
 def _split(text: str) -> list[str]:

@@ -10,6 +10,7 @@ from mtdist.data.readers.corpus import ReadRows, Request, Row
 from mtdist.data.readers.header import (
     Layout,
     TableRow,
+    drop_titles,
     find_layouts,
     find_usual_width,
     get_cell,
@@ -57,7 +58,7 @@ def _blank_shifted(
     rows: Iterable[TableRow], head: Sequence[TableRow], layout: Layout, request: Request
 ) -> Iterator[TableRow]:
     """Make each row whose cells may have shifted a source without a target, so it is counted."""
-    body = [row for row in head if row[0] > layout.start]
+    body = [row for row in drop_titles(head) if row[0] > layout.start]
     usual, last = find_usual_width(body), max(layout.columns)
     width = len(layout.header) or max(usual, last + 1)
     fills = Counter(

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Generator
 from functools import cache
-from itertools import islice
+from itertools import islice, repeat
 
 from mtdist.data.readers.corpus import ReadRows, Request
 from mtdist.data.readers.csv import read_quoted
@@ -33,9 +33,9 @@ def open_tsv(request: Request) -> dict[LanguagePair, ReadRows]:
         for block in read_blocks(path, encoding, activity):
             if '"' in block and is_quoted():  # up to here, both ways of reading agree
                 break
-            rows = [line.split("\t") for line in split_into_lines(block)]
-            yield from enumerate(rows, done + 1)
-            done += len(rows)
+            lines = split_into_lines(block)
+            yield from enumerate(map(str.split, lines, repeat("\t")), done + 1)
+            done += len(lines)
         else:
             return
         yield from islice(read_quoted(request, "\t", activity), done, None)

@@ -108,6 +108,7 @@ def test_aligned_files_follow_the_rule_for_blank_ends(sources, targets):
         ("half", "no file half.de, plain or compressed"),
         ("absent.tsv", "no file absent.tsv.$"),
         ("english.txt", "call them PREFIX.en and PREFIX.de"),
+        ("stray.txt", "has a single column"),
         ("old.xls", "Save it as .xlsx"),
         ("open.ods", "Save it as .xlsx"),
         ("pipe.tsv", "is a pipe"),
@@ -123,6 +124,7 @@ def test_what_is_no_corpus_gets_advice(path, message):
     for name in ("old.xls", "open.ods"):
         Path(name).touch()
     compress("my text.de", ".gz")
+    write_text("stray.txt", "a stray\ttab\n" + "Hello\n" * 9)
     os.mkfifo("pipe.tsv")
     os.mkfifo("piped.de")
     assert read_pairs("my text") == [("Hello, you", "Hello, you")]
@@ -202,6 +204,10 @@ def test_preprocess_takes_columns_and_an_encoding():
         "-s en -t de --trainpref t.csv --columns Frage,Antwort --encoding cp1252"
     )
     assert files["dict.de.txt"].startswith("süß 1".encode())
+    with pytest.raises(DataError, match=r"no file absent\.tsv\.$"):
+        run_preprocess("-s en -t de --trainpref absent.tsv")
+    with pytest.raises(DataError, match=r"no file t\.csv\.fr"):  # its sides must not be mixed
+        run_preprocess(f"-s de -t fr --trainpref {write_aligned('t.csv', de=['a'])}")
     with pytest.raises(ConfigError, match="give both -s and -t"):
         run_preprocess("-s en --only-source --trainpref t.csv")
     with pytest.raises(DataError, match=r"give their prefix once: t$"):

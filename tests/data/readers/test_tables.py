@@ -62,6 +62,7 @@ def test_a_first_pair_is_not_taken_for_a_header(first):
     [
         ("English\tEnglisch\n" + BODY, "row 1: .* may be a header or a pair", "1,2", 1),
         ("English\tÜbersetzung\n" + BODY, "may be a header or a pair", "english,Übersetzung", 0),
+        ("English phrase\tGerman phrase\n" + BODY, "header or a pair", "1,2", 1),
         ("Menu\tMenü\nEnglish\tDeutsch\n" + BODY, "row 2: .* header or a pair", "1,2", 2),
         ("Exported\ttoday\nen\tde\n" + BODY, "row 2: .* header or a pair", "en,de", 0),
         ("fr\tes\n" + BODY, "no header for en-de. It has 'fr', 'es'", "1,2", 0),
