@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from mtdist.errors import DataError
 from mtdist.terminal import show_progress_bar
@@ -64,7 +64,7 @@ def read_bytes(path: Path, activity: str) -> Iterator[bytes]:
 
 
 @contextmanager
-def open_seekable(path: Path) -> Iterator[IO[bytes]]:
+def open_seekable(path: Path) -> Iterator[io.BufferedIOBase]:
     """Open a file for random access. A compressed one is unpacked into a temporary file."""
     is_compressed = strip_compression(path) != path
     with ExitStack() as stack:

@@ -4,7 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from mtdist.data.readers.columns import (
@@ -90,6 +90,7 @@ def find_header(head: Sequence[TableRow], request: Request) -> dict[LanguagePair
             for below in head[index + 1 : index + 2]:  # as with "Source" above "English"
                 if lower := choose_columns(below[1], request):
                     found, (number, cells) = lower, below
+            _require_words(cells, head[index + 1 :], found.values(), request)
         return {pair: Layout(columns, cells, number) for pair, columns in found.items()}
     return {}
 
@@ -136,17 +137,19 @@ def _starts_with_header(head: Sequence[TableRow], columns: Columns) -> bool:
     """Return whether the first row is a header, whatever languages are wanted."""
     if not head:
         return False
-    first, below = head[0][1], [cells for _, cells in head[1:]]
+    first = head[0][1]
     names = [get_cell(first, column) for column in columns]
     meanings = {parse_label(name).language or name.lower() for name in names}
     if len(meanings) == 2 and all(map(_is_column_name, names)):
         return True
-    return len(below) > 1 and any(  # a word above a column of numbers
-        cell.strip()
-        and not _NUMBER.fullmatch(cell.strip())
-        and all(_NUMBER.fullmatch(get_cell(cells, column)) for cells in below)
+    return any(  # a word above a column of numbers
+        cell.strip() and not _NUMBER.fullmatch(cell.strip()) and _holds_numbers(head[1:], column)
         for column, cell in enumerate(first)
     )
+
+
+def _holds_numbers(rows: Sequence[TableRow], column: int) -> bool:
+    return len(rows) > 1 and all(_NUMBER.fullmatch(get_cell(cells, column)) for _, cells in rows)
 
 
 def _is_column_name(cell: str) -> bool:
@@ -169,6 +172,16 @@ def _require_no_pair(
     for columns in chosen:
         if any(all(get_cell(cells, column) for column in columns) for _, cells in above):
             raise _explain_doubtful_header(header, columns, request)
+
+
+def _require_words(
+    header: Sequence[str], below: Sequence[TableRow], chosen: Iterable[Columns], request: Request
+) -> None:
+    """Refuse a column of row numbers, whose name `ID` or `No` is also a language's code."""
+    for column in chain.from_iterable(chosen):
+        if _holds_numbers(below, column):
+            name = quote_cells([header[column]])
+            raise DataError(f"In {request.path}, {name} holds numbers, not text. {HOW_TO_CHOOSE}")
 
 
 def _explain_doubtful_header(row: TableRow, columns: Columns, request: Request) -> DataError:

@@ -87,7 +87,7 @@ def _find_name(words: Sequence[str]) -> "Language | None":
     """Return the language that has exactly this name, in any language."""
     from langcodes import find
 
-    found = []
+    found: list[Language | None] = []
     for name in (words, words[:-1]):
         try:
             found.append(find(" ".join(name)).prefer_macrolanguage())

@@ -88,6 +88,11 @@ def test_varieties_of_a_language_are_kept_apart():
             open_file("a.tsv", wanted)
 
 
+def test_row_numbers_are_not_taken_for_indonesian():
+    with pytest.raises(DataError, match="'ID' holds numbers"):
+        read_tsv("ID\tEnglish\tTerjemahan\n" + NUMBERED, "en-id")
+
+
 @pytest.mark.parametrize("header", ["", "source\ttarget\n"])
 def test_unnamed_columns_serve_one_direction(header):
     name = write_text("a.tsv", header + BODY)
