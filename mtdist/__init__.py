@@ -9,8 +9,10 @@ from mtdist.version import __version__
 
 if TYPE_CHECKING:
     from mtdist.config.parsing.resolve import load_config
+    from mtdist.decoding.evaluation import evaluate
     from mtdist.decoding.translator import Translator
     from mtdist.interop.export import export
+    from mtdist.metrics.evaluation_scores import Evaluation
     from mtdist.training.commands.train import train
     from mtdist.training.result import TrainResult
 
@@ -18,11 +20,13 @@ __all__ = [
     "ClusterError",
     "ConfigError",
     "DataError",
+    "Evaluation",
     "InterruptError",
     "MtdistError",
     "TrainResult",
     "Translator",
     "__version__",
+    "evaluate",
     "export",
     "load_config",
     "train",
@@ -33,6 +37,8 @@ shorten_spinning()
 
 # These are imported on first use, so that `--help` and the supervisors never import torch.
 _LAZY_MODULES = {
+    "evaluate": "mtdist.decoding.evaluation",
+    "Evaluation": "mtdist.metrics.evaluation_scores",
     "export": "mtdist.interop.export",
     "load_config": "mtdist.config.parsing.resolve",
     "Translator": "mtdist.decoding.translator",

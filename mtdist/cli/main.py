@@ -20,6 +20,7 @@ COMMANDS = {
     "generate": "translate and score a split of a data-bin",
     "translate": "translate plain text",
     "interactive": "translate text, printing fairseq's S, H, D and P lines",
+    "evaluate": "compare models or translations by BLEU and chrF++",
     "score": "score translations against references",
     "validate": "report a checkpoint's loss on splits of a data-bin",
     "average": "average the weights of several checkpoints",
@@ -30,7 +31,7 @@ COMMANDS = {
     "doctor": "check this machine, and try each backend",
     "demo": "train and translate a toy language, in about a minute",
 }
-_DECODING_COMMANDS = ("generate", "translate", "interactive")
+_DECODING_COMMANDS = ("generate", "translate", "interactive", "evaluate")
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _USAGE = "\n".join(
     [

@@ -8,15 +8,14 @@ from mtdist.config.commands.score import ScoreConfig
 from mtdist.config.options import flatten
 from mtdist.errors import DataError
 from mtdist.metrics.bleu_tokenizers import require_installed
+from mtdist.metrics.comparability import explain_incomparable, unify_accents
 from mtdist.metrics.scorers import (
     BleuScorer,
     TokenBleuScorer,
     choose_tokenizer,
     describe_token_bleu,
 )
-from mtdist.text.accents import compose_accents
 from mtdist.text.lines import read_sentences, trim_blank_ends
-from mtdist.text.subwords.marks import detect_subwords
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +25,9 @@ _PRINTED_OPTIONS = ("sys", "ref", "order", "ignore_case", "sacrebleu", "sentence
 def score_files(config: ScoreConfig) -> Iterator[str]:
     """Yield the lines that the command prints."""
     require_installed(named := config.tokenization.sacrebleu_tokenizer)
-    hypotheses, *references = _unify_accents(_read_aligned(config))
+    hypotheses, *references = unify_accents(_read_aligned(config))
     all_references = [line for lines in references for line in lines]
-    if caveat := _explain_incomparable(hypotheses, all_references):
+    if caveat := explain_incomparable(hypotheses, all_references):
         logger.warning(caveat)
 
     values = flatten(config)
@@ -69,35 +68,3 @@ def _read_aligned(config: ScoreConfig) -> list[list[str]]:
         if not any(lines):
             raise DataError(f"{path} is empty, so there is nothing to score.")
     return [hypotheses, *references]
-
-
-def _explain_incomparable(hypotheses: list[str], references: list[str]) -> str | None:
-    if detect_subwords(hypotheses) or detect_subwords(references):
-        return "The score is not comparable: it counts subwords. Decode with --remove-bpe."
-    if unknowns := sum(line.count("<unk>") for line in references):
-        return (
-            f"The score is not comparable: the references hold {unknowns} unknown tokens. "
-            "Score against the original references, not generate's T lines."
-        )
-    return None
-
-
-def _unify_accents(texts: list[list[str]]) -> list[list[str]]:
-    """Compose accents if the files spell them differently; otherwise score as sacrebleu does."""
-    rows = list(zip(*texts, strict=True))
-    differing = sum(
-        any(_differ_in_accents(line, other) for other in others) for line, *others in rows
-    )
-    if differing <= len(rows) // 100:  # real text may hold a stray loose accent
-        return texts
-    logger.warning(
-        "The translations and the references mix composed and decomposed accents, which are "
-        "scored as equal. Normalise both to Unicode NFC to get this score from other tools."
-    )
-    return [list(map(compose_accents, lines)) for lines in texts]
-
-
-def _differ_in_accents(first: str, second: str) -> bool:
-    """Say whether an accented letter of both lines is a single character in only one of them."""
-    shared = set(compose_accents(first)) & set(compose_accents(second))
-    return shared & set(first) != shared & set(second)

@@ -29,6 +29,8 @@ def test_a_name_is_declared_twice_only_where_it_has_two_meanings():
     assert {name for name, declarers in sections.items() if len(declarers) > 1} == {
         *("arch", "max_tokens"),  # bench estimates for a model that it does not train
         *("inputs", "output"),
+        "json",
+        *("test_file", "lang_pairs", "no_alignment_check"),  # training's, and evaluate's
         *("max_source_positions", "max_target_positions", "seed"),  # training's, and decoding's
         *("label_smoothing", "valid_subset"),  # training's, and validate's
     }
