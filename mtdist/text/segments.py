@@ -19,7 +19,7 @@ from mtdist.text.placeholders import (
     insert_placeholders,
     restore_spans,
 )
-from mtdist.text.sentences import halve, join_sentences, split_sentences
+from mtdist.text.sentences import find_list_marker, halve, join_sentences, split_sentences
 from mtdist.text.spans import MarkedText, mark_spans
 from mtdist.text.subwords.sentencepiece import SentencePieceSegmenter
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
@@ -46,8 +46,8 @@ class Segment:
     """The tag that the user put before the line, and a space."""
     may_split: bool = False
     is_in_capitals: bool = False
-    emoji: tuple[str, str] = ("", "")
-    """The emoji before and after the text, which the model never sees."""
+    edges: tuple[str, str] = ("", "")
+    """What stands before and after the text, such as a bullet or emoji. The model never sees it."""
     is_raw: bool = True
 
 
@@ -95,7 +95,7 @@ class LineSegmenter:
 
     def decode(self, segment: Segment, ids: Iterable[int] = ()) -> str:
         """Return the translation of a segment, from the model's output for it."""
-        marked, (before, after) = segment.marked, segment.emoji
+        marked, (before, after) = segment.marked, segment.edges
         if not segment.source:
             return before + marked.unmark() + after if self._copies_spans else ""
         text = self._tokenizer.decode(ids)
@@ -144,18 +144,20 @@ class LineSegmenter:
             marked = MarkedText(marked.unmark())
         halves = marked.distribute(halve(marked.text, self._languages.source))
         parts = [part for half in halves for part in self._fit(half, segment.tag)]
-        before, after = segment.emoji
-        parts[0] = replace(parts[0], emoji=(before + parts[0].emoji[0], parts[0].emoji[1]))
-        parts[-1] = replace(parts[-1], emoji=(parts[-1].emoji[0], parts[-1].emoji[1] + after))
+        before, after = segment.edges
+        parts[0] = replace(parts[0], edges=(before + parts[0].edges[0], parts[0].edges[1]))
+        parts[-1] = replace(parts[-1], edges=(parts[-1].edges[0], parts[-1].edges[1] + after))
         return parts
 
     def _make_segment(self, marked: MarkedText, tag: str) -> Segment:
-        emoji = ("", "")
+        edges = ("", "")
         if self._copies_spans:
             if not any(map(str.isalpha, marked.text)):
                 return Segment(marked, [])
-            marked, emoji = marked.take_outer_emoji()
-            marked = marked.merge_lists()
+            marker = find_list_marker(marked.text, self._languages.source)
+            item = MarkedText(marked.text.removeprefix(marker), marked.spans)
+            marked, (before, after) = item.take_outer_emoji()
+            marked, edges = marked.merge_lists(), (marker + before, after)
         fold = self._case.fold if self._pipeline.sentencepiece else FoldedText
         text, is_in_capitals = fold(marked.text)
         if self._copies_spans:
@@ -164,7 +166,7 @@ class LineSegmenter:
             text = MarkedText(text, marked.spans).unmark()
         may_split = self._splits and len(marked.text if self._copies_spans else text) > 1
         source = self._encode(tag + text)
-        return Segment(marked, source, tag, may_split, is_in_capitals, emoji)
+        return Segment(marked, source, tag, may_split, is_in_capitals, edges)
 
     def _encode(self, text: str) -> list[int]:
         (ids,) = self._tokenizer.encode([text])

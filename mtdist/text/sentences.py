@@ -38,6 +38,7 @@ _ABBREVIATION = regex.compile(
 _ORDINAL = regex.compile(r"(?<![\w.,:])(?:\d{1,3}|[IVX]{2,5})$")
 _CONTINUES_QUOTE = regex.compile(r"[\p{Ll}\p{Hiragana}\p{Thai}\p{Ethiopic}]")
 _NAMES_SPEAKER = regex.compile(r"(?<=[!?]\p{P} )\w+(?: \w+){1,2}\.")  # "Why?" Tom asked.
+_LIST_MARKER = regex.compile(r"(?:[-*•]|\d{1,3}\)|(?P<ordinal>\d{1,3}\.)) +")
 _THAI_SPACE = regex.compile(r"(?<=\p{Thai}{8}) +(?=\p{Thai}{8})")
 _PLACES_TO_CUT = (
     regex.compile(r"[;:]\s+|[\uff1b\uff1a፤]\s*|\s[-\u2013—]\s+"),
@@ -68,6 +69,14 @@ def halve(text: str, language: str) -> list[str]:
     for pattern in _PLACES_TO_CUT:
         starts = starts or _find_middle_cuts(text, pattern)
     return _cut_at(text, [_pick_most_central(text, starts or [len(text) // 2])])
+
+
+def find_list_marker(sentence: str, language: str) -> str:
+    """Return the bullet or the item's number that starts a sentence, with its spaces, or ""."""
+    if not (marker := _LIST_MARKER.match(sentence)):
+        return ""
+    is_ordinal = marker["ordinal"] and normalize_language(language) in _ORDINALS_WITH_DOT
+    return "" if is_ordinal else marker[0]
 
 
 def join_sentences(sentences: Iterable[str]) -> str:

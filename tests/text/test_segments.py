@@ -29,6 +29,7 @@ def read_and_copy(line, tokenizer=None, max_tokens=100, splits=True):
         (TWO, ["The dog runs.", "The cat runs."]),
         ("See https://a.com/A.B?c. The dog pays $5.", ["See <span1>.", "The dog pays <span1>."]),
         ("😀 The dog runs 🎉🎉", ["The dog runs"]),
+        ("1. The dog runs. 2) 😀 The cat runs.", ["The dog runs.", "The cat runs."]),
         ("The dog runs! https://a.com", ["The dog runs!"]),
         ("https://a.com 😀, 12", []),
         ("The dog pays $1, $2, $3 and $4.", ["The dog pays <span1> and <span2>."]),

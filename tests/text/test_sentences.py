@@ -2,7 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtdist.text.sentences import consists_of_paragraphs, halve, join_sentences, split_sentences
+from mtdist.text.sentences import (
+    consists_of_paragraphs,
+    find_list_marker,
+    halve,
+    join_sentences,
+    split_sentences,
+)
 
 LONG = "We have walked for many hours through the rain, and nobody wants to go on any further."
 FRAGMENTS = [*"Aa .!?\"'„“»(),3。」と፡ก\ufffc\u0301", "Mr. ", "dog ", "..."]
@@ -62,6 +68,10 @@ def test_only_chinese_and_japanese_join_without_a_space():
     assert join_sentences(["はい。", "「OK。」", "雨だ"]) == "はい。「OK。」雨だ"
     assert join_sentences(["네.", "아니요."]) == "네. 아니요."
     assert join_sentences(["ใช่", "ไม่"]) == "ใช่ ไม่"
+
+
+def test_an_ordinal_is_no_list_marker():
+    assert [find_list_marker("3. Mai", code) for code in ("en", "de")] == ["3. ", ""]
 
 
 def test_abbreviations_do_not_make_paragraphs():
