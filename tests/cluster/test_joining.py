@@ -14,6 +14,7 @@ import pytest
 from mtdist import load_config
 from mtdist.cluster.net import handshake, messages
 from mtdist.config.sections.corpora import CacheConfig
+from mtdist.data.cache import Cache
 from mtdist.training.data import TrainingData
 from mtdist.training.from_text.other_nodes import make_folder_for_copies
 from tests.support.processes import wait_until
@@ -55,6 +56,10 @@ def test_each_joining_node_gets_its_own_rank_until_the_job_is_full(runs):
     assert {node.wait_for(r"joining as rank (\d)")[1] for node in nodes} == {"1", "2"}
     assert "The job has all its ranks" in join(runs, "c").finish(4).stderr
     node0.wait_for("train_inner")
+    (copy,) = runs.folder.glob("cache/text/fetched-*")
+    os.utime(copy, (0, 0))
+    Cache(runs.folder / "cache").prune()
+    assert copy.exists(), "a long run still needs it"
     node0.popen.terminate()
     finish([node0, *nodes], 143)
 

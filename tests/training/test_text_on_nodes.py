@@ -129,9 +129,11 @@ def test_files_are_sent_once_and_not_at_all_into_node0s_own_cache(nodes):
 
 def test_each_difference_is_shown_on_both_nodes_and_nothing_is_sent(nodes):
     nodes.write("dev", [{**row, "xx": row["xx"] + "!"} for row in nodes.rows["dev"]], ranks=[1])
-    other = ("--dropout", 0.25, "--test-file", "text1/small")
+    other = ("--dropout", 0.25, "--test-file", "text1/small", "--lang-pairs", "xx-en,yy-en")
     for node in finish([nodes.start(0, "--seed", 7), nodes.start(1, *other, weight=3)], 4):
         for difference in (
+            "corpora: 100 en-xx pairs",
+            "--lang-pairs: ['en-xx', 'en-yy'] on rank 0, ['xx-en', 'yy-en'] on rank 1",
             "weights: 1.0, 2.5 on rank 0, 1.0, 3.0 on rank 1",
             "--valid-file: 20 pairs with checksum",
             "--test-file: none on rank 0, 60 pairs",

@@ -12,6 +12,7 @@ from mtdist.config.commands.join import JoinConfig
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import Values, build, flatten
 from mtdist.config.sections.cluster import Address, ClusterConfig
+from mtdist.data.cache import keep_in_use
 from mtdist.training.commands.train import train
 from mtdist.training.from_text.node_config import keep_inheritable
 from mtdist.training.from_text.other_nodes import make_folder_for_copies
@@ -26,6 +27,8 @@ def join(config: JoinConfig) -> None:
     wanted = config.node.nprocs_per_node or max(1, count_gpus(config.device))
     make_folder = partial(make_folder_for_copies, config.cache)
     offer, folders, grant = request_join(address, build(ClusterConfig, own), make_folder, wanted)
+    for folder in folders:
+        keep_in_use(folder, owner=config)
     logger.info("joining as rank %d", grant.first_rank)
     if offer.admits_by_data:
         # A restarted node0 generates another token, but the digest of the data stays valid.
