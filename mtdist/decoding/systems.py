@@ -8,10 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from mtdist.checkpoint.file_types import is_checkpoint
 from mtdist.config.commands.evaluate import EvaluationConfig
 from mtdist.config.commands.translate import TranslatorConfig
 from mtdist.config.options import flatten
+from mtdist.config.value_types import UserPath
 from mtdist.errors import ConfigError
 from mtdist.metrics.evaluation_sets import EvaluationSet
 from mtdist.terminal import show_progress_bar
@@ -19,6 +22,8 @@ from mtdist.text.lines import clean_sentence, read_sentences
 from mtdist.text.tokenizer import LanguagePair
 
 logger = logging.getLogger(__name__)
+
+_PATH: TypeAdapter[Path] = TypeAdapter(UserPath)
 
 System = str | os.PathLike[str] | Sequence[str]
 """A system is the path of a model or of a file of translations, or a list of translations."""
@@ -72,7 +77,7 @@ def open_systems(systems: Systems, config: EvaluationConfig) -> list[GivenSystem
     if not named:
         raise ConfigError("Name at least one model or file of translations.")
     return [
-        _open_path(name or str(system), Path(system).expanduser(), config)
+        _open_path(name or str(system), _PATH.validate_python(system), config)
         if isinstance(system, str | os.PathLike)
         else _open_list(name or f"system {number}", system)
         for number, (name, system) in enumerate(named, 1)
@@ -99,7 +104,7 @@ def _names_model(path: Path) -> bool:
     exists = os.path.exists(path)  # noqa: PTH110  (pathlib raises for a name that is too long)
     for part in [str(path)] if exists else filter(None, str(path).split(":")):
         with suppress(OSError):  # reading it as text explains the error
-            file = Path(part).expanduser()
+            file = _PATH.validate_python(part)
             # A look into a pipe would use up its first bytes.
             if file.is_dir() or (file.is_file() and is_checkpoint(file)):
                 return True

@@ -171,7 +171,9 @@ def test_a_fairseq_checkpoint_is_a_model_too(golden):
     assert result.lines == 4
 
 
-def test_each_model_is_scored_on_its_directions_that_the_corpus_holds(model, in_process, toy_text):
+def test_each_model_is_scored_on_its_directions_that_the_corpus_holds(
+    model, in_process, toy_text, monkeypatch
+):
     for code in ("xx", "yy", "zz"):
         shutil.copy(toy_text / "train.xx", f"train.{code}")
     shutil.copy(toy_text / "train.en", "train.en")
@@ -184,19 +186,28 @@ def test_each_model_is_scored_on_its_directions_that_the_corpus_holds(model, in_
     write("test.xx", REFERENCES)
     write("test.yy", REFERENCES)
 
+    asked, translate = [], mtdist.Translator._translate_in_order
+
+    def record(self, lines, pair, **options):
+        asked.append(pair.target)
+        return translate(self, lines, pair, **options)
+
+    monkeypatch.setattr(mtdist.Translator, "_translate_in_order", record)
+
     def list_systems(*systems, **options):
         results = mtdist.evaluate(systems, "test", **SHORT, **options)
         return {r.target_lang: [system.name for system in r.systems] for r in results}
 
     assert list_systems(model, multilingual) == {"xx": [model, multilingual], "yy": [multilingual]}
     assert list_systems(multilingual, "good", target_lang="yy") == {"yy": [multilingual, "good"]}
+    assert asked == ["xx", "xx", "yy", "yy"]
 
 
 @pytest.mark.parametrize(
     ("systems", "options", "error", "message"),
     [
         (["short"], {}, DataError, "short has 3 lines, but test en-xx has 4 rows"),
-        (["missing"], {}, DataError, "Cannot read missing: No such file"),
+        (["~missing"], {}, DataError, "Cannot read ~missing: No such file"),
         (["model.txt:missing"], {}, DataError, "Cannot read the checkpoint missing"),
         (["cut"], {}, DataError, "cut is damaged"),
         (["."], {}, DataError, "is a folder. Name a checkpoint"),
