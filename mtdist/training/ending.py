@@ -103,7 +103,7 @@ def _load_model(
         except DataError as error:
             logger.warning("%s", error)
     if checkpoint := broadcast_checkpoint(checkpoint, group, heartbeat):
-        model = checkpoint.build_model().to(state.parameters.device, state.parameters.dtype)
+        model = checkpoint.build_model().to(state.parameters.device)  # in fp32, as translate
         return model, group.all_gather_list(best.num_updates)[0]
     return state.gather_model(), state.train_state.num_updates
 
