@@ -23,10 +23,14 @@ print(*(file.name for file in importlib.metadata.files("mtdist") if "LICENSE" in
 """
 SMALL_DEMO = """
 import sys, mtdist.cli.main, mtdist.diagnostics.demo
-mtdist.diagnostics.demo._SPLIT_SIZES.update(train=300, valid=5, test=5)
+mtdist.diagnostics.demo._SPLIT_SIZES.update(train=100, test=5)
 sys.argv = ["mtdist", "demo"]
 mtdist.cli.main.main()
 """
+
+
+def read_demo_bleu(lines):
+    return float(re.search(r"^ +node1/checkpoint_best.pt +(\S+)", "\n".join(lines), re.M)[1])
 
 
 def copy_project(processes, folder):
@@ -76,7 +80,7 @@ def test_an_installed_package_is_whole_and_runs_a_small_demo(processes, kind):
     )
     lines = processes.start(home / "bin/python", "-c", SMALL_DEMO).finish().stdout.splitlines()
     assert any("rank 1 joined from 127.0.0.1" in line for line in lines)
-    assert lines[-1].startswith("BLEU = ")
+    assert 0 <= read_demo_bleu(lines) < 80
 
 
 @pytest.mark.slow
@@ -85,4 +89,4 @@ def test_an_installed_packages_demo_learns(processes):
     home, _ = install_package("sdist", processes)
     lines = processes.start(home / "bin/mtdist", "demo").finish(seconds=500).stdout.splitlines()
     assert any("rank 1 joined from 127.0.0.1" in line for line in lines)
-    assert float(re.match(r"BLEU = (\S+)", lines[-1])[1]) >= 80
+    assert read_demo_bleu(lines) >= 80

@@ -324,9 +324,10 @@ def _choose_validation(size: CorpusSize, length: _RunLength, given: Values) -> V
     if given.get("disable_validation"):
         return choices
     interval = min(2000, max(1, length.updates // _VALIDATIONS_IN_A_RUN))
-    is_epoch_long = length.updates_per_epoch > 2 * interval and "validate_interval" not in given
+    in_epoch = max(100, interval)
+    is_epoch_long = length.updates_per_epoch > 2 * in_epoch and "validate_interval" not in given
     choices["validate_interval"] = max(1, round(interval / length.updates_per_epoch))
-    choices["validate_interval_updates"] = max(100, interval) if is_epoch_long else 0
+    choices["validate_interval_updates"] = in_epoch if is_epoch_long else 0
     suits_bleu = size.has_spaces and size.pairs >= _MIN_PAIRS_FOR_BLEU
     metric = ("bleu" if suits_bleu else "chrf") if given.get("eval_bleu", True) else "loss"
     return choices | {

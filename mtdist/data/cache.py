@@ -1,7 +1,9 @@
 """This module keeps folders of derived data, each under a hash of all that it was made from."""
 
 import fcntl
+import functools
 import hashlib
+import importlib.metadata
 import json
 import os
 import shutil
@@ -14,7 +16,6 @@ from pathlib import Path
 
 from mtdist.errors import DataError, describe_os_error
 from mtdist.files import PARTIAL_SUFFIX, flush_to_disk
-from mtdist.version import __version__
 
 UNUSED_DAYS = 30
 """An entry that no run has used for this long is deleted."""
@@ -33,7 +34,7 @@ class Cache:
 
     def get(self, kind: str, key: object, build: Callable[[Path], None]) -> Path:
         """Return the entry for `key`, which JSON can hold. If need be, `build` fills it first."""
-        description = json.dumps([__version__, key], sort_keys=True)
+        description = json.dumps([_describe_code(), key], sort_keys=True)
         entry = self._folder / f"{kind}-{hashlib.sha256(description.encode()).hexdigest()[:24]}"
         if not _is_complete(entry):
             with self.make_scratch_folder() as staging:
@@ -88,6 +89,15 @@ def _mark_as_used(entry: Path) -> None:
     """Keep an entry from being pruned for another `UNUSED_DAYS`."""
     with suppress(OSError):
         os.utime(entry)
+
+
+@functools.cache
+def _describe_code() -> list[str]:
+    """Identify the code that builds entries, which can change while the version stays the same."""
+    package = Path(__file__).parents[1]
+    files = sorted(file for name in ("data", "text") for file in (package / name).rglob("*.py"))
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in files))
+    return [digest.hexdigest(), importlib.metadata.version("sentencepiece")]
 
 
 def _commit(staging: Path, entry: Path) -> None:

@@ -12,26 +12,15 @@ from typing import Any
 from mtdist.cluster.net.interfaces import LOOPBACK, open_listener
 from mtdist.data.toy_language import SOURCE_LANGUAGE, TARGET_LANGUAGE, write_toy_corpus
 from mtdist.errors import rebuild_error
-from mtdist.metrics.scorers import BleuScorer
-from mtdist.text.lines import read_lines
 
-_SPLIT_SIZES = {"train": 12000, "valid": 200, "test": 300}
-_PREPROCESS_FLAGS = (
-    f"-s {SOURCE_LANGUAGE} -t {TARGET_LANGUAGE} --trainpref text/train --validpref text/valid "
-    "--destdir data-bin --joined-dictionary --spm-vocab-size 400 --spm-model-type bpe"
-)
+_SPLIT_SIZES = {"train": 4000, "test": 300}
+_LANGUAGES = f"-s {SOURCE_LANGUAGE} -t {TARGET_LANGUAGE}"
+# Without the limit, the run would go on long after it has learned so simple a language.
 _TRAIN_FLAGS = (
-    "data-bin --cpu --arch transformer_tiny --encoder-ffn-embed-dim 128 --share-all-embeddings "
-    "--encoder-attention-heads 4 --decoder-attention-heads 4 --encoder-normalize-before "
-    "--decoder-normalize-before --dropout 0 --label-smoothing 0.1 --adam-betas 0.9,0.98 --lr 0.01 "
-    "--lr-scheduler inverse_sqrt --warmup-updates 100 --clip-norm 1 --max-tokens 512 --max-epoch 4 "
-    "--eval-bleu --no-epoch-checkpoints --distributed-world-size 2 --rendezvous-timeout 120"
+    f"text/train {_LANGUAGES} --max-epoch 3 --cpu --cache-dir cache "
+    "--distributed-world-size 2 --rendezvous-timeout 120"
 )
-_TRANSLATE_FLAGS = (
-    f"node1/checkpoint_best.safetensors --cpu -i text/test.{SOURCE_LANGUAGE} -o translation.txt"
-)
-_OUTPUTS = ("text", "data-bin", "node0", "node1", "translation.txt")
-_EXAMPLES_SHOWN = 3
+_OUTPUTS = ("text", "cache", "node0", "node1")
 
 
 def run_demo(folder: Path) -> None:
@@ -41,7 +30,6 @@ def run_demo(folder: Path) -> None:
         print(f"{folder.parent / taken[0]} exists, so the demo writes to {folder}.")
     _announce(f"1. Writing a toy language pair: {_SPLIT_SIZES['train']:,} training sentences")
     write_toy_corpus(folder / "text", _SPLIT_SIZES)
-    _run_commands(folder, f"preprocess {_PREPROCESS_FLAGS}")
 
     _announce("2. Training on two ranks, each with its own save folder; rank 0's log follows")
     with open_listener(LOOPBACK) as probe:
@@ -51,14 +39,8 @@ def run_demo(folder: Path) -> None:
         folder, *(f"{train} --distributed-rank {rank} --save-dir node{rank}" for rank in (0, 1))
     )
 
-    _announce(f"3. Translating {_SPLIT_SIZES['test']} held-out sentences with rank 1's checkpoint")
-    _run_commands(folder, f"translate {_TRANSLATE_FLAGS}")
-    names = (f"text/test.{SOURCE_LANGUAGE}", "translation.txt", f"text/test.{TARGET_LANGUAGE}")
-    sources, hypotheses, references = (list(read_lines(folder / name)) for name in names)
-    for index in range(_EXAMPLES_SHOWN):
-        print(f"\nsource:      {sources[index]}")
-        print(f"translation: {hypotheses[index]}\nreference:   {references[index]}")
-    print(f"\n{BleuScorer().score(hypotheses, references)}")
+    _announce(f"3. Scoring rank 1's checkpoint on {_SPLIT_SIZES['test']} new sentences")
+    _run_commands(folder, "evaluate node1/checkpoint_best.pt --test-file text/test --cpu")
 
 
 def _announce(step: str) -> None:

@@ -5,7 +5,7 @@ import pytest
 from mtdist.diagnostics import demo
 
 
-@pytest.mark.parametrize("own", ["notes.txt", "text/train.en", "data-bin/x", "translation.txt"])
+@pytest.mark.parametrize("own", ["notes.txt", "text/train.en", "cache/x", "node1"])
 def test_it_takes_a_new_folder_if_a_name_of_its_own_is_in_use(tmp_path, monkeypatch, own):
     def stop(folder, *_):
         raise KeyboardInterrupt(folder)

@@ -4,14 +4,17 @@ import json
 import logging
 import shlex
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import Values, collect_options, to_flag
 from mtdist.data.prepared.preparer import PreparedData
 from mtdist.data.prepared.survey import TrainingText
+from mtdist.logs import escape_controls
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger(__package__)
 
+_LINE_WIDTH = 90
 _TOPICS = {
     "SubwordConfig": "vocabulary",
     "CorporaConfig": "data",
@@ -36,7 +39,7 @@ def log_data(text: TrainingText, data: PreparedData) -> None:
         left_out = [survey.left_out.get(cause, 0) for cause in causes]
         same_source = survey.kept - part.pairs - len(held)
         counts = (survey.kept + sum(left_out), *left_out, len(held), same_source, part.pairs)
-        table.append([f"{corpus.path} {corpus.languages}", *(f"{count:,}" for count in counts)])
+        table.append([escape_controls(f"{corpus.path} {corpus.languages}"), *(f"{count:,}" for count in counts)])
     _log_table([column for column in zip(*table, strict=True) if set(column[1:]) != {"0"}])
     for index, (corpus, survey) in enumerate(zip(text.corpora, surveys, strict=True)):
         if survey.left_out:
@@ -60,7 +63,12 @@ def log_choices(choices: Values, *, is_resumed: bool) -> None:
     when = "at this run's first start" if is_resumed else "for this text"
     logger.info("chosen %s, unless a flag says otherwise:", when)
     for topic, flags in by_topic.items():
-        logger.info("  %-11s%s", topic, " ".join(flags))
+        lines = [flags[0]]
+        for flag in flags[1:]:
+            fits = len(lines[-1]) + len(flag) < _LINE_WIDTH
+            lines[-1:] = [f"{lines[-1]} {flag}"] if fits else [lines[-1], flag]
+        for heading, line in zip_longest([topic], lines, fillvalue=""):
+            logger.info("  %-11s%s", heading, line)
 
 
 def _format_flag(name: str, value: object) -> str:
