@@ -22,9 +22,9 @@ from mtdist.config.sections.corpora import CorpusEntry, CorpusFormatConfig
 from mtdist.data.readers.opening import open_corpus
 from mtdist.decoding.models import load_models
 from mtdist.decoding.searcher import Searcher
-from mtdist.text.placeholders import PLACEHOLDERS, has_placeholders
-from mtdist.text.segments import LineSegmenter
-from mtdist.text.sentences import join_sentences
+from mtdist.text.raw.placeholders import PLACEHOLDERS, has_placeholders
+from mtdist.text.raw.segments import LineSegmenter
+from mtdist.text.raw.sentences import join_sentences
 from mtdist.text.tokenizer import LanguagePair
 
 SENTENCES_IN_PARAGRAPH = 6

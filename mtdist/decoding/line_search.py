@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from mtdist.decoding.beam_search import Hypothesis
 from mtdist.decoding.searcher import Searcher, SearchResult, format_numbers
-from mtdist.text.segments import LineSegmenter, Segment
-from mtdist.text.sentences import join_sentences
+from mtdist.text.raw.segments import LineSegmenter, Segment
+from mtdist.text.raw.sentences import join_sentences
 
 logger = logging.getLogger(__name__)
 

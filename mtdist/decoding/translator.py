@@ -14,7 +14,7 @@ from mtdist.decoding.searcher import Searcher
 from mtdist.errors import ConfigError, DataError
 from mtdist.text.input_encoder import InputEncoder
 from mtdist.text.lines import clean_sentence
-from mtdist.text.segments import LineSegmenter, compute_segment_limit
+from mtdist.text.raw.segments import LineSegmenter, compute_segment_limit
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")

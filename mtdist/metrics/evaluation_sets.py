@@ -7,9 +7,9 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from mtdist.data.prepared.alignment import require_aligned
+from mtdist.data.cleaning.alignment import require_aligned
+from mtdist.data.cleaning.spool import hash_sentences, spool_corpus
 from mtdist.data.prepared.judging import MAX_PAIRS
-from mtdist.data.prepared.spool import hash_sentences, spool_corpus
 from mtdist.data.readers.corpus import Row, TextCorpus
 from mtdist.errors import DataError
 from mtdist.terminal import show_progress_bar

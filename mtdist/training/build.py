@@ -30,10 +30,10 @@ from mtdist.training.saving.saver import Saver, SaveRequest
 from mtdist.training.saving.starting import find_starting_point
 from mtdist.training.saving.sync import open_save_folder
 from mtdist.training.step import TrainingStep
-from mtdist.training.text_validator import TextValidator
 from mtdist.training.train_state import TrainState
 from mtdist.training.trainer import Trainer
-from mtdist.training.validator import Criterion, Validator, make_score
+from mtdist.training.validation.text_validator import TextValidator
+from mtdist.training.validation.validator import Criterion, Validator, make_score
 
 logger = logging.getLogger(__name__)
 

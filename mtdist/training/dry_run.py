@@ -8,8 +8,8 @@ from mtdist.data.corpus import Indices
 from mtdist.training.data import TrainingData
 from mtdist.training.reports.link_cost import LinkCost
 from mtdist.training.step import TrainingStep
-from mtdist.training.text_validator import TextValidator
-from mtdist.training.validator import Validator
+from mtdist.training.validation.text_validator import TextValidator
+from mtdist.training.validation.validator import Validator
 
 
 def dry_run(

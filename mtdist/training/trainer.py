@@ -27,9 +27,9 @@ from mtdist.training.reports.reporter import Reporter
 from mtdist.training.result import Scores
 from mtdist.training.saving.saver import Saver, SaveRequest
 from mtdist.training.step import ControlSignals, TrainingStep
-from mtdist.training.text_validator import TextValidator
 from mtdist.training.train_state import TrainState
-from mtdist.training.validator import Validator, make_score
+from mtdist.training.validation.text_validator import TextValidator
+from mtdist.training.validation.validator import Validator, make_score
 
 logger = logging.getLogger(__name__)
 

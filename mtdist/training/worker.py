@@ -18,10 +18,10 @@ from mtdist.errors import DataError, describe_os_error
 from mtdist.model.device import describe_device, is_out_of_memory, list_fast_precisions, pick_device
 from mtdist.training.build import build_trainer
 from mtdist.training.data import TrainingData
-from mtdist.training.ending import conclude_run
 from mtdist.training.out_of_memory import make_model_too_large_error
 from mtdist.training.result import write_result
 from mtdist.training.saving.restore_file import require_restore_file_in_group
+from mtdist.training.validation.ending import conclude_run
 
 logger = logging.getLogger("mtdist.training")
 

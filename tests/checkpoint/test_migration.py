@@ -22,7 +22,7 @@ from mtdist.checkpoint.names import BEST, LAST, PREVIOUS
 from mtdist.config.sections.checkpoints import RESETS
 from mtdist.training.data import TrainingData
 from mtdist.training.train_state import BestScore, PlateauState, TrainState
-from mtdist.training.validator import make_score
+from mtdist.training.validation.validator import make_score
 from tests.checkpoint.conftest import FORMATS
 from tests.support.runs import assert_same_state, finish, last_checkpoint, records
 

@@ -6,8 +6,8 @@ import re
 import pytest
 from pydantic import TypeAdapter
 
-from mtdist.data.prepared.alignment import require_aligned, require_unswapped
-from mtdist.data.prepared.profile import Profile
+from mtdist.data.cleaning.alignment import require_aligned, require_unswapped
+from mtdist.data.cleaning.profile import Profile
 from mtdist.data.toy_language import write_toy_corpus
 from mtdist.errors import DataError
 from tests.support.spooled import make_pairs, spool

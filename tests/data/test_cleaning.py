@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mtdist.data.prepared.cleaning import MAX_CHARACTERS, Verdict, judge_pairs
-from mtdist.data.prepared.spool import SideStats
+from mtdist.data.cleaning.spool import SideStats
+from mtdist.data.cleaning.verdicts import MAX_CHARACTERS, Verdict, judge_pairs
 from tests.support.spooled import make_pairs, spool
 
 

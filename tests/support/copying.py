@@ -6,7 +6,7 @@ from functools import cache
 from mtdist.config.sections.tokenizer import SubwordConfig
 from mtdist.data.prepared.vocabulary import build_tokenizer
 from mtdist.decoding.beam_search import Hypothesis
-from mtdist.text.placeholders import PLACEHOLDERS
+from mtdist.text.raw.placeholders import PLACEHOLDERS
 from mtdist.text.subwords.training import train_sentencepiece
 from mtdist.text.tokenizer import LanguagePair
 

@@ -4,7 +4,7 @@ import random
 from itertools import count
 from pathlib import Path
 
-from mtdist.data.prepared.spool import spool_corpus
+from mtdist.data.cleaning.spool import spool_corpus
 from mtdist.data.readers.corpus import TextCorpus
 from mtdist.text.tokenizer import LanguagePair
 

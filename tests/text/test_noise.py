@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtdist.text.lines import clean_sentence
-from mtdist.text.noise import NoiseMaker
-from mtdist.text.placeholders import PLACEHOLDERS
+from mtdist.text.raw.noise import NoiseMaker
+from mtdist.text.raw.placeholders import PLACEHOLDERS
 
 SOURCE, TARGET = "Anna pays 12.50 for the pizza.", "Anna zahlt 12.50 für die Pizza."
 SENTENCES = st.text(max_size=30).map(clean_sentence).filter(bool)

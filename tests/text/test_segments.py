@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtdist.config.sections.decoding import SearchConfig
-from mtdist.text.case import write_capitals
-from mtdist.text.segments import LineSegmenter, compute_segment_limit
+from mtdist.text.raw.case import write_capitals
+from mtdist.text.raw.segments import LineSegmenter, compute_segment_limit
 from tests.support.copying import EN_DE, EN_FR, make_tokenizer
 from tests.support.subwords import pipeline_of
 

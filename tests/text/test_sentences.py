@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtdist.text.sentences import (
+from mtdist.text.raw.sentences import (
     consists_of_paragraphs,
     find_list_marker,
     halve,

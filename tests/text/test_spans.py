@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtdist.text.foreign_names import NameFinder
-from mtdist.text.placeholders import PLACEHOLDERS, restore_spans
-from mtdist.text.spans import mark_spans
+from mtdist.text.raw.foreign_names import NameFinder
+from mtdist.text.raw.placeholders import PLACEHOLDERS, restore_spans
+from mtdist.text.raw.spans import mark_spans
 from mtdist.text.tokenizer import LanguagePair
 from tests.support.copying import make_tokenizer
 

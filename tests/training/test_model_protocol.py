@@ -10,7 +10,7 @@ from mtdist.config.sections.decoding import SearchConfig
 from mtdist.data.batching import BatchLimits
 from mtdist.decoding.beam_search import beam_search, score_references
 from mtdist.decoding.ensemble import Ensemble
-from mtdist.training.validator import Criterion, Validator
+from mtdist.training.validation.validator import Criterion, Validator
 from tests.support.models import CPU
 from tests.support.steps import make_step, take_update
 from tests.support.word_model import T5_IDS, WordModel, WordTokenizer, build_word_model, make_corpus

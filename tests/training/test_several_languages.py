@@ -81,7 +81,8 @@ def test_generate_asks_for_the_target_and_ignores_stored_tags(model, data_bin):
 def test_validate_asks_for_the_target(model, data_bin, monkeypatch):
     seen = []
     monkeypatch.setattr(
-        "mtdist.training.validator.Validator.validate", lambda _, __, corpus: seen.append(corpus)
+        "mtdist.training.validation.validator.Validator.validate",
+        lambda _, __, corpus: seen.append(corpus),
     )
     monkeypatch.setattr("mtdist.training.commands.validate.log_summary", lambda *_: None)
     run("validate", data_bin, "--cpu -t yy --path", model.path)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtdist.data.prepared.spool import Hashes, Mask
+from mtdist.data.cleaning.spool import Hashes, Mask
 from mtdist.data.prepared.survey import CleanedCorpus
 from mtdist.errors import DataError
 

@@ -6,9 +6,9 @@ from itertools import count
 
 import numpy as np
 
+from mtdist.data.cleaning.spool import Hashes, SpooledCorpus, hash_sentences
 from mtdist.data.prepared.held_out import contains
 from mtdist.data.prepared.manifest import JudgingPart, JudgingSet
-from mtdist.data.prepared.spool import Hashes, SpooledCorpus, hash_sentences
 from mtdist.data.readers.corpus import Row
 from mtdist.errors import DataError
 from mtdist.logs import escape_controls

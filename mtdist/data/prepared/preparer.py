@@ -12,18 +12,18 @@ from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import flatten
 from mtdist.config.sections.corpora import CorporaConfig, CorpusEntry
 from mtdist.data.cache import Cache
-from mtdist.data.prepared.alignment import require_aligned, require_unswapped
+from mtdist.data.cleaning.alignment import require_aligned, require_unswapped
+from mtdist.data.cleaning.spool import spool_corpus
 from mtdist.data.prepared.held_out import Split, hold_out
 from mtdist.data.prepared.judging import build_judging_set, make_names_unique, read_judging_rows
 from mtdist.data.prepared.manifest import JudgingSet, Manifest, TrainingPart
-from mtdist.data.prepared.spool import spool_corpus
 from mtdist.data.prepared.survey import TrainingText
 from mtdist.data.prepared.token_ids import TokenIds, write_token_ids
 from mtdist.data.prepared.vocabulary import build_tokenizer, learn_subwords
 from mtdist.data.readers.corpus import Row, TextCorpus
 from mtdist.data.readers.opening import open_corpus
 from mtdist.errors import ConfigError, DataError
-from mtdist.text.placeholders import PLACEHOLDERS
+from mtdist.text.raw.placeholders import PLACEHOLDERS
 from mtdist.text.subwords.sentencepiece import SentencePieceModel
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 

@@ -16,14 +16,14 @@ from pydantic import TypeAdapter
 
 from mtdist.config.sections.corpora import CorporaConfig
 from mtdist.data.cache import Cache
-from mtdist.data.prepared.alignment import require_aligned
-from mtdist.data.prepared.cleaning import Verdict, Verdicts, judge_pairs
-from mtdist.data.prepared.profile import Profile
-from mtdist.data.prepared.spool import Mask, SpooledCorpus, spool_corpus
+from mtdist.data.cleaning.alignment import require_aligned
+from mtdist.data.cleaning.profile import Profile
+from mtdist.data.cleaning.spool import Mask, SpooledCorpus, spool_corpus
+from mtdist.data.cleaning.verdicts import Verdict, Verdicts, judge_pairs
 from mtdist.data.readers.corpus import Row, TextCorpus
 from mtdist.errors import DataError
 from mtdist.files import hash_file
-from mtdist.text.sentences import consists_of_paragraphs
+from mtdist.text.raw.sentences import consists_of_paragraphs
 
 _SURVEY_FILE = "survey.json"
 _SAMPLE_PAIRS = 20_000

@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 from pydantic import TypeAdapter
 
+from mtdist.data.cleaning.spool import Hashes, SpooledCorpus, parse_lines
 from mtdist.data.databin.index_formats import TokenCoding
 from mtdist.data.databin.indexed import Block, open_indexed
 from mtdist.data.prepared.held_out import Split
-from mtdist.data.prepared.spool import Hashes, SpooledCorpus, parse_lines
 from mtdist.data.process_pool import count_cores, map_in_order
 from mtdist.data.readers.corpus import Row
 from mtdist.terminal import show_progress_bar
-from mtdist.text.noise import NoiseMaker
-from mtdist.text.placeholders import PLACEHOLDERS, has_placeholders
+from mtdist.text.raw.noise import NoiseMaker
+from mtdist.text.raw.placeholders import PLACEHOLDERS, has_placeholders
 from mtdist.text.tokenizer import SIDES, Side, Tokenizer
 
 logger = logging.getLogger(__name__)

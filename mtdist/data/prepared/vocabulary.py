@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 
 from mtdist.config.sections.tokenizer import SubwordConfig
-from mtdist.data.prepared.spool import Mask, SpooledCorpus
+from mtdist.data.cleaning.spool import Mask, SpooledCorpus
 from mtdist.data.process_pool import call_in_worker
 from mtdist.text.dictionary import Dictionary
 from mtdist.text.directions import list_language_tags
-from mtdist.text.noise import NoiseMaker
 from mtdist.text.pipeline import NativeTokenizer, TextPipeline
+from mtdist.text.raw.noise import NoiseMaker
 from mtdist.text.subwords.sentencepiece import SentencePieceModel
 from mtdist.text.subwords.training import sample_sentences, train_sentencepiece
 from mtdist.text.tokenizer import LanguagePair, Tokenizer

@@ -12,7 +12,7 @@ from mtdist.data.tagging import tag_sources
 from mtdist.interop.loading import load_training_options, load_with_data
 from mtdist.model.device import DTYPES, pick_device
 from mtdist.training.reports.reporter import log_summary
-from mtdist.training.validator import Criterion, Validator
+from mtdist.training.validation.validator import Criterion, Validator
 
 logger = logging.getLogger(__name__)
 

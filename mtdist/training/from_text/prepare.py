@@ -27,7 +27,7 @@ from mtdist.data.prepared.preparer import PreparedData, Preparer
 from mtdist.data.process_pool import call_in_worker, count_cores
 from mtdist.errors import ConfigError, DataError
 from mtdist.terminal import enable_progress_bars
-from mtdist.text.placeholders import has_placeholders
+from mtdist.text.raw.placeholders import has_placeholders
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 from mtdist.training.from_text.node_config import apply_choices, get_given_options
 from mtdist.training.from_text.starting_tokenizer import (

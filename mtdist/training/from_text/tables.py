@@ -39,7 +39,12 @@ def log_data(text: TrainingText, data: PreparedData) -> None:
         left_out = [survey.left_out.get(cause, 0) for cause in causes]
         same_source = survey.kept - part.pairs - len(held)
         counts = (survey.kept + sum(left_out), *left_out, len(held), same_source, part.pairs)
-        table.append([escape_controls(f"{corpus.path} {corpus.languages}"), *(f"{count:,}" for count in counts)])
+        table.append(
+            [
+                escape_controls(f"{corpus.path} {corpus.languages}"),
+                *(f"{count:,}" for count in counts),
+            ]
+        )
     _log_table([column for column in zip(*table, strict=True) if set(column[1:]) != {"0"}])
     for index, (corpus, survey) in enumerate(zip(text.corpora, surveys, strict=True)):
         if survey.left_out:

@@ -21,7 +21,7 @@ from mtdist.text.tokenizer import Tokenizer
 from mtdist.training.data import TrainingData
 from mtdist.training.saving.restore_file import find_requested_file, locate_file
 from mtdist.training.train_state import RestoreRequest, TrainState
-from mtdist.training.validator import make_score
+from mtdist.training.validation.validator import make_score
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from mtdist.config.presets import apply_preset
 from mtdist.config.sections.model import ModelConfig
 from mtdist.config.sections.tokenizer import BPE_MARK
 from mtdist.errors import ConfigError, DataError
-from mtdist.text.sentences import consists_of_paragraphs
+from mtdist.text.raw.sentences import consists_of_paragraphs
 from mtdist.text.subwords.marks import SENTENCEPIECE, detect_subwords, remove_marks
 from mtdist.text.tokenizer import Tokenizer
 from mtdist.training.data import TrainingData

@@ -10,17 +10,17 @@ from dataclasses import dataclass, replace
 import regex
 
 from mtdist.config.sections.decoding import SearchConfig
-from mtdist.text.case import CaseFolder, FoldedText, write_capitals
-from mtdist.text.foreign_names import NameFinder
 from mtdist.text.pipeline import as_native
-from mtdist.text.placeholders import (
+from mtdist.text.raw.case import CaseFolder, FoldedText, write_capitals
+from mtdist.text.raw.foreign_names import NameFinder
+from mtdist.text.raw.placeholders import (
     PLACEHOLDERS,
     has_placeholders,
     insert_placeholders,
     restore_spans,
 )
-from mtdist.text.sentences import find_list_marker, halve, join_sentences, split_sentences
-from mtdist.text.spans import MarkedText, mark_spans
+from mtdist.text.raw.sentences import find_list_marker, halve, join_sentences, split_sentences
+from mtdist.text.raw.spans import MarkedText, mark_spans
 from mtdist.text.subwords.sentencepiece import SentencePieceSegmenter
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 

@@ -7,9 +7,9 @@ from itertools import cycle
 
 import regex
 
+from mtdist.text.raw.sentences import SPAN_MARK
+from mtdist.text.raw.spans import WORD_CHARACTER, MarkedText
 from mtdist.text.scripts import CJK
-from mtdist.text.sentences import SPAN_MARK
-from mtdist.text.spans import WORD_CHARACTER, MarkedText
 from mtdist.text.tokenizer import Tokenizer
 
 PLACEHOLDERS = tuple(f"<span{number}>" for number in range(1, 7))

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from mtdist.data.prepared.profile import SAMPLE_PAIRS, build_profile
-from mtdist.data.prepared.shifts import LengthCheck, Shift
-from mtdist.data.prepared.spool import SpooledCorpus
-from mtdist.data.prepared.swaps import KnownCorpus, are_scripts_swapped, find_opposite_corpus
+from mtdist.data.cleaning.profile import SAMPLE_PAIRS, build_profile
+from mtdist.data.cleaning.shifts import LengthCheck, Shift
+from mtdist.data.cleaning.spool import SpooledCorpus
+from mtdist.data.cleaning.swaps import KnownCorpus, are_scripts_swapped, find_opposite_corpus
 from mtdist.data.readers.corpus import Row, TextCorpus
 from mtdist.errors import DataError
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import regex
 from langcodes import Language, tag_is_valid
 
-from mtdist.data.prepared.profile import Profile, measure_similarity
+from mtdist.data.cleaning.profile import Profile, measure_similarity
 from mtdist.data.readers.corpus import Row, TextCorpus
 from mtdist.text.tokenizer import LanguagePair
 

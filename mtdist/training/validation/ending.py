@@ -20,9 +20,9 @@ from mtdist.model.protocol import TranslationModel
 from mtdist.training.reports import closing
 from mtdist.training.result import Scores, TrainResult
 from mtdist.training.saving.sync import Heartbeat, broadcast_checkpoint
-from mtdist.training.text_search import TextSearch
-from mtdist.training.text_validator import TextValidator, list_directions
 from mtdist.training.trainer import Trainer
+from mtdist.training.validation.text_search import TextSearch
+from mtdist.training.validation.text_validator import TextValidator, list_directions
 
 logger = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from mtdist.data.corpus import Indices, ParallelCorpus, SentencesInMemory
 from mtdist.decoding.beam_search import beam_search, compute_length_limit
 from mtdist.decoding.fairseq_order import batch_lines, draw_order
 from mtdist.model.protocol import TranslationModel
-from mtdist.text.segments import LineSegmenter, Segment, SegmentedLines, compute_segment_limit
+from mtdist.text.raw.segments import LineSegmenter, Segment, SegmentedLines, compute_segment_limit
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 from mtdist.training.out_of_memory import restart_if_out_of_memory
-from mtdist.training.validator import map_over_ranks
+from mtdist.training.validation.validator import map_over_ranks
 
 _ORDER_SEED = 1  # as in `Searcher.search_segments`
 

@@ -4,9 +4,9 @@ import unicodedata
 
 import regex
 
+from mtdist.text.raw.sentences import SPAN_MARK
+from mtdist.text.raw.spans import MarkedText
 from mtdist.text.scripts import find_usual_script
-from mtdist.text.sentences import SPAN_MARK
-from mtdist.text.spans import MarkedText
 from mtdist.text.tokenizer import Tokenizer
 
 # A rare character of a script without case, such as Chinese, is part of a word to translate.

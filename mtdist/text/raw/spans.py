@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import regex
 
+from mtdist.text.raw.sentences import SPAN_MARK
 from mtdist.text.scripts import SPACELESS
-from mtdist.text.sentences import SPAN_MARK
 from mtdist.text.subwords.marks import WORD_START
 
 WORD_CHARACTER = rf"[[\p{{L}}\p{{N}}]--[{SPACELESS}]]"

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from mtdist.data.prepared.copies import CopyJudge
-from mtdist.data.prepared.spool import Mask, SpooledCorpus
+from mtdist.data.cleaning.copies import CopyJudge
+from mtdist.data.cleaning.spool import Mask, SpooledCorpus
 
 Verdicts = NDArray[np.uint8]
 """The `Verdict` on each pair of a corpus, [pairs]."""

@@ -22,9 +22,9 @@ from mtdist.metrics.scorers import BleuScorer, ChrfScorer, choose_tokenizer
 from mtdist.model.protocol import TranslationModel
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 from mtdist.training.result import ALL_LINES, Scores
-from mtdist.training.text_search import TextSearch
 from mtdist.training.train_state import Stats, StepStats
-from mtdist.training.validator import Criterion, Validator
+from mtdist.training.validation.text_search import TextSearch
+from mtdist.training.validation.validator import Criterion, Validator
 
 logger = logging.getLogger(__name__)
 

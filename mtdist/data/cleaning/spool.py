@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mtdist.data.prepared.profile import SAMPLE_PAIRS, Profile, build_profile
+from mtdist.data.cleaning.profile import SAMPLE_PAIRS, Profile, build_profile
 from mtdist.data.process_pool import count_cores, map_in_order
 from mtdist.data.readers.corpus import Row, TextCorpus
 

@@ -1,0 +1,1 @@
+"""This package scores a model during a run, and the best one when the run ends."""
