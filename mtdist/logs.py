@@ -15,6 +15,7 @@ def log_to(stream: TextIO, level: int = logging.INFO) -> None:
     )
 
 
-def escape_controls(text: str) -> str:
-    """Escape control characters, so that a user's text cannot steer a terminal or forge a line."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda match: ascii(match[0])[1:-1], text)
+def escape_controls(text: str, keep: str = "") -> str:
+    """Escape control characters, so that foreign text cannot steer a terminal or forge a line."""
+    controls = r"[\x00-\x1f\x7f-\x9f\u2028\u2029]"
+    return re.sub(controls, lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)

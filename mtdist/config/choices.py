@@ -224,7 +224,7 @@ def _choose_shape(tier: _Tier, given: Values) -> Values:
     sides = ("encoder", "decoder")
     multiple = math.lcm(*(given.get(f"{side}_attention_heads", 1) for side in sides))
     own_width = math.ceil(tier.width / multiple) * multiple
-    width: int = given.get("encoder_embed_dim") or given.get("decoder_embed_dim") or own_width
+    width = int(given.get("encoder_embed_dim") or given.get("decoder_embed_dim") or own_width)
     ffn_width = given.get("encoder_ffn_embed_dim") or width * tier.ffn_width // tier.width
     shape = set_both_sides(embed_dim=width, ffn_embed_dim=ffn_width, normalize_before=True)
     for side, layers in zip(sides, tier.layers, strict=True):

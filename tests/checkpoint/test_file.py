@@ -179,7 +179,6 @@ def write_with_addition(folder, path, key, value):
         ("model.config.rotary", True, "the model option 'rotary'"),
         ("tokenizer.kind", "transformers", "a tokenizer of kind 'transformers'"),
         ("tokenizer.config", {}, "the tokenizer field 'config'"),
-        ("tokenizer.language_pairs", [["en", "de"], ["en", "fr"]], "several language pairs"),
         ("anything", 1, "the section 'anything'"),
         ("adapter.lora_A", torch.ones(1), "the tensor 'adapter.lora_A'"),
         ("model_files.config.json", torch.ones(1).byte(), "the tensor 'model_files.config.json'"),

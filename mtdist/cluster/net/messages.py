@@ -3,7 +3,6 @@
 Each message is one line of JSON of bounded size. Only `ChunkHeader` is followed by raw bytes.
 """
 
-import re
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
@@ -19,6 +18,7 @@ from pydantic import (
 )
 
 from mtdist.files import hash_file
+from mtdist.logs import escape_controls
 
 MAX_MESSAGE_BYTES = 2**16
 MAX_CHUNK_BYTES = 2**15
@@ -40,15 +40,9 @@ PathFault = Literal["unreachable", "stalled"]
 Port = Annotated[int, Field(gt=0, lt=2**16)]
 
 
-def _escape_controls(text: str, keep: str = "") -> str:
-    """Escape control characters, so that a peer cannot control a terminal or forge a log line."""
-    controls = r"[\x00-\x1f\x7f-\x9f\u2028\u2029]"
-    return re.sub(controls, lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
-
-
-Line = Annotated[str, AfterValidator(_escape_controls)]
-Lines = Annotated[str, AfterValidator(partial(_escape_controls, keep="\n\t"))]
-ShortText = Annotated[str, Field(max_length=256), AfterValidator(_escape_controls)]
+Line = Annotated[str, AfterValidator(escape_controls)]
+Lines = Annotated[str, AfterValidator(partial(escape_controls, keep="\n\t"))]
+ShortText = Annotated[str, Field(max_length=256), AfterValidator(escape_controls)]
 Budgets = dict[ShortText, PositiveInt]
 """The memory limit for each kind of work, in a unit that the workers define."""
 # No separator and no leading dot, so that a peer's file cannot land outside its folder.

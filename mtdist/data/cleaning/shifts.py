@@ -130,7 +130,8 @@ class LengthCheck:
 
 
 def _to_log(lengths: Lengths) -> Floats:
-    return np.log(lengths + np.float32(5))  # the constant keeps the shortest lines from dominating
+    # The constant keeps the shortest lines from dominating.
+    return np.asarray(np.log(lengths + np.float32(5)))
 
 
 def _correlate(first: Floats, second: Floats) -> Floats:

@@ -73,7 +73,7 @@ class SpooledCorpus:
 
     def sample_rows(self, among: Mask, count: int) -> list[Row]:
         """Return at most `count` random pairs in their order. The draw is always the same."""
-        size = np.count_nonzero(among)
+        size = int(np.count_nonzero(among))
         is_drawn, chosen = np.zeros(size, bool), among.copy()
         is_drawn[np.random.default_rng(0).choice(size, min(count, size), replace=False)] = True
         chosen[among] = is_drawn
