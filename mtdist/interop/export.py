@@ -16,7 +16,7 @@ from mtdist.interop.export_tokenizer import complete_tokenizer
 from mtdist.interop.fairseq.writer import write_fairseq
 from mtdist.interop.huggingface.writer import write_huggingface
 from mtdist.interop.loading import load_with_data
-from mtdist.text.pipeline import as_native
+from mtdist.text.native_tokenizer import as_native
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from mtdist.interop.fairseq.weights import find_tied_copies
 from mtdist.model.native.packing import FIRST_POSITION
 from mtdist.model.native.transformer import SinusoidalPositions
 from mtdist.text.directions import list_language_tags
-from mtdist.text.pipeline import NativeTokenizer
+from mtdist.text.native_tokenizer import NativeTokenizer
 
 BEAM = 5
 _MAX_OUTPUT_TOKENS = 200

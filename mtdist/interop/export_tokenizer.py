@@ -14,7 +14,8 @@ from mtdist.text.accents import build_normalizer
 from mtdist.text.dictionary import SPECIAL_SYMBOLS, Dictionary
 from mtdist.text.lines import SEPARATORS
 from mtdist.text.moses import MosesTokenizer
-from mtdist.text.pipeline import NativeTokenizer, SubwordModel, TextPipeline
+from mtdist.text.native_tokenizer import NativeTokenizer
+from mtdist.text.pipeline import SubwordModel, TextPipeline
 from mtdist.text.subword_search import (
     FoundSubwords,
     find_bpe_codes,

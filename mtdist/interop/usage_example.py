@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mtdist.interop.export_tokenizer import list_tags, name_subword_file
-from mtdist.text.pipeline import NativeTokenizer
+from mtdist.text.native_tokenizer import NativeTokenizer
 from mtdist.text.subwords.bpe import BpeCodes
 from mtdist.text.tokenizer import SIDES, LanguagePair
 

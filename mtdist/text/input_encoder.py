@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from mtdist.config.sections.tokenizer import TokenizerConfig
 from mtdist.errors import ConfigError, DataError
-from mtdist.text.pipeline import NativeTokenizer, SubwordModel, as_native
+from mtdist.text.native_tokenizer import NativeTokenizer, as_native
+from mtdist.text.pipeline import SubwordModel
 from mtdist.text.subword_search import FoundSubwords, find_bpe_codes, find_sentencepiece_model
 from mtdist.text.subwords.bpe import BpeCodes
 from mtdist.text.subwords.marks import SENTENCEPIECE

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from mtdist.errors import DataError
 from mtdist.text.dictionary import Dictionary
-from mtdist.text.pipeline import NativeTokenizer, SubwordModel, TextPipeline
+from mtdist.text.native_tokenizer import NativeTokenizer
+from mtdist.text.pipeline import SubwordModel, TextPipeline
 from mtdist.text.subwords.bpe import BpeCodes
 from mtdist.text.subwords.marks import BPE_SCHEME, CONTINUATION, looks_like_tag
 from mtdist.text.subwords.sentencepiece import SentencePieceModel

@@ -129,7 +129,7 @@ class Tokenizer(ABC):
         language_pairs: Sequence[LanguagePair], files: Mapping[str, bytes], origin: object
     ) -> "Tokenizer":
         """Rebuild a tokenizer from the result of `to_files`. Errors name `origin`."""
-        from mtdist.text.pipeline import parse_native_tokenizer  # which imports this module
+        from mtdist.text.native_tokenizer import parse_native_tokenizer  # it imports this module
 
         return parse_native_tokenizer(language_pairs, files, origin)
 

@@ -9,7 +9,8 @@ from mtdist.data.databin.index_formats import TokenCoding
 from mtdist.data.databin.indexed import write_indexed
 from mtdist.data.databin.reader import DataBin
 from mtdist.text.dictionary import Dictionary
-from mtdist.text.pipeline import NativeTokenizer, TextPipeline
+from mtdist.text.native_tokenizer import NativeTokenizer
+from mtdist.text.pipeline import TextPipeline
 from tests.support.blocks import block_of
 
 WORDS = Dictionary((word, 1) for word in "abcdefgh")

@@ -20,7 +20,8 @@ from mtdist.config.sections.data import DataBinConfig
 from mtdist.data.databin.preprocess import preprocess
 from mtdist.data.databin.reader import DataBin
 from mtdist.text.dictionary import Dictionary
-from mtdist.text.pipeline import NativeTokenizer, TextPipeline
+from mtdist.text.native_tokenizer import NativeTokenizer
+from mtdist.text.pipeline import TextPipeline
 from mtdist.text.subwords.sentencepiece import SentencePieceModel
 
 

@@ -13,7 +13,8 @@ from mtdist.data.databin.reader import DataBin
 from mtdist.errors import DataError
 from mtdist.interop.loading import load_checkpoint
 from mtdist.text.dictionary import Dictionary
-from mtdist.text.pipeline import NativeTokenizer, TextPipeline
+from mtdist.text.native_tokenizer import NativeTokenizer
+from mtdist.text.pipeline import TextPipeline
 from tests.support.exports import our_best, random_checkpoint, run_export
 from tests.support.golden import load_fairseqs, load_golden, read_tokenizer
 from tests.support.multilingual import SENTENCES, TARGETS, train_multilingual

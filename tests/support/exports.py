@@ -14,7 +14,8 @@ from mtdist.decoding.beam_search import beam_search
 from mtdist.interop.export import write_export
 from mtdist.model.native.transformer import Transformer
 from mtdist.text.dictionary import EOS, Dictionary
-from mtdist.text.pipeline import NativeTokenizer, TextPipeline
+from mtdist.text.native_tokenizer import NativeTokenizer
+from mtdist.text.pipeline import TextPipeline
 
 SMALL = {"arch": "transformer_tiny", "encoder_embed_dim": 16, "encoder_ffn_embed_dim": 24}
 PRE_NORM = {"encoder_normalize_before": True, "decoder_normalize_before": True}

@@ -9,7 +9,8 @@ from mtdist.config.sections.tokenizer import TokenizerConfig
 from mtdist.data.prepared.vocabulary import build_tokenizer
 from mtdist.text.dictionary import Dictionary
 from mtdist.text.directions import are_swapped, merge_directions
-from mtdist.text.pipeline import NativeTokenizer, TextPipeline
+from mtdist.text.native_tokenizer import NativeTokenizer
+from mtdist.text.pipeline import TextPipeline
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 from tests.support.subwords import plain_subwords, sentences_of
 

@@ -8,7 +8,8 @@ from mtdist import ConfigError, DataError
 from mtdist.config.sections.tokenizer import TokenizerConfig
 from mtdist.text.dictionary import Dictionary
 from mtdist.text.input_encoder import InputEncoder
-from mtdist.text.pipeline import NativeTokenizer, TextPipeline
+from mtdist.text.native_tokenizer import NativeTokenizer
+from mtdist.text.pipeline import TextPipeline
 from tests.support.subwords import pipeline_of, plain_subwords, sentences_of
 
 MERGES = ["l o", "lo w</w>", "e r</w>"]

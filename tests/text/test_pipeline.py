@@ -5,7 +5,8 @@ import pytest
 from mtdist import DataError
 from mtdist.config.sections.tokenizer import TokenizerConfig
 from mtdist.text.dictionary import Dictionary
-from mtdist.text.pipeline import NativeTokenizer, TextPipeline
+from mtdist.text.native_tokenizer import NativeTokenizer
+from mtdist.text.pipeline import TextPipeline
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 from tests.support.subwords import pipeline_of, plain_subwords, sentences_of
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from mtdist.config.commands.preprocess import PreprocessConfig
 from mtdist.errors import ConfigError, DataError
 from mtdist.text.dictionary import Dictionary
-from mtdist.text.pipeline import SubwordModel, TextPipeline, as_native
+from mtdist.text.native_tokenizer import as_native
+from mtdist.text.pipeline import SubwordModel, TextPipeline
 from mtdist.text.subword_search import FoundSubwords, find_bpe_codes, find_sentencepiece_model
 from mtdist.text.subwords.sentencepiece import SentencePieceModel
 from mtdist.text.tokenizer import Tokenizer

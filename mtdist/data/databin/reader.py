@@ -11,7 +11,8 @@ from mtdist.data.databin.indexed import IndexedSentences
 from mtdist.data.databin.split_files import SplitFiles, format_pair, list_stored_names
 from mtdist.errors import ConfigError, DataError
 from mtdist.text.dictionary import Dictionary
-from mtdist.text.pipeline import NativeTokenizer, TextPipeline, as_native
+from mtdist.text.native_tokenizer import NativeTokenizer, as_native
+from mtdist.text.pipeline import TextPipeline
 from mtdist.text.subwords.sentencepiece import SentencePieceModel
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 

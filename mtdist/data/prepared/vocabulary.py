@@ -9,7 +9,8 @@ from mtdist.data.cleaning.spool import Mask, SpooledCorpus
 from mtdist.data.process_pool import call_in_worker
 from mtdist.text.dictionary import Dictionary
 from mtdist.text.directions import list_language_tags
-from mtdist.text.pipeline import NativeTokenizer, TextPipeline
+from mtdist.text.native_tokenizer import NativeTokenizer
+from mtdist.text.pipeline import TextPipeline
 from mtdist.text.raw.noise import NoiseMaker
 from mtdist.text.subwords.sentencepiece import SentencePieceModel
 from mtdist.text.subwords.training import sample_sentences, train_sentencepiece

@@ -7,7 +7,7 @@ from mtdist.config.sections.data import DataBinConfig
 from mtdist.data.databin.reader import DataBin, locate_dictionary
 from mtdist.errors import ConfigError, DataError
 from mtdist.text.dictionary import Dictionary
-from mtdist.text.pipeline import as_native
+from mtdist.text.native_tokenizer import as_native
 from mtdist.text.tokenizer import Tokenizer
 
 Languages = tuple[str | None, str | None]

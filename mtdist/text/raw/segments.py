@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import regex
 
 from mtdist.config.sections.decoding import SearchConfig
-from mtdist.text.pipeline import as_native
+from mtdist.text.native_tokenizer import as_native
 from mtdist.text.raw.case import CaseFolder, FoldedText, write_capitals
 from mtdist.text.raw.foreign_names import NameFinder
 from mtdist.text.raw.placeholders import (

@@ -11,7 +11,8 @@ from mtdist.data.prepared.preparer import PreparedData
 from mtdist.data.prepared.token_ids import locate_ids
 from mtdist.errors import ConfigError, DataError
 from mtdist.text.directions import Directions, are_swapped, merge_directions
-from mtdist.text.pipeline import TextPipeline, as_native
+from mtdist.text.native_tokenizer import as_native
+from mtdist.text.pipeline import TextPipeline
 from mtdist.text.subword_search import find_sentencepiece_model, require_subwords_fit
 from mtdist.text.subwords.marks import SENTENCEPIECE
 from mtdist.text.subwords.sentencepiece import SentencePieceModel

@@ -6,7 +6,7 @@ import sacremoses
 from subword_nmt.apply_bpe import BPE
 from subword_nmt.learn_bpe import learn_bpe
 
-from mtdist.text.pipeline import NativeTokenizer
+from mtdist.text.native_tokenizer import NativeTokenizer
 from mtdist.text.subwords.sentencepiece import SentencePieceModel
 from tests.support.golden import load_golden
 

@@ -6,7 +6,8 @@ import torch
 
 from mtdist.interop.loading import load_checkpoint
 from mtdist.text.dictionary import UNK, Dictionary
-from mtdist.text.pipeline import NativeTokenizer, TextPipeline
+from mtdist.text.native_tokenizer import NativeTokenizer
+from mtdist.text.pipeline import TextPipeline
 from tests.support.exports import random_checkpoint, run_export, run_python
 from tests.support.subwords import WORDS, pipeline_of, plain_subwords, sentences_of
 

@@ -10,7 +10,8 @@ from mtdist.config.sections.tokenizer import SubwordConfig
 from mtdist.errors import DataError
 from mtdist.interop.export_tokenizer import list_distinct_symbols
 from mtdist.text.dictionary import Dictionary
-from mtdist.text.pipeline import NativeTokenizer, TextPipeline
+from mtdist.text.native_tokenizer import NativeTokenizer
+from mtdist.text.pipeline import TextPipeline
 from mtdist.text.subwords.marks import remove_marks
 from mtdist.text.subwords.training import train_sentencepiece
 from tests.support.exports import our_best, random_checkpoint, run_export, run_python
