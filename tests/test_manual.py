@@ -7,10 +7,9 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
-import yaml
 
 from mtdist import ConfigError, load_config
-from mtdist.config.parsing.yaml_files import find_recipes, read_config_file
+from mtdist.config.parsing.yaml_files import find_recipes
 from mtdist.text.lines import read_lines
 from scripts import options_page
 from tests.support.processes import ROOT
@@ -24,18 +23,14 @@ def test_the_tutorial_runs_at_a_small_size(processes, test_data, tmp_path):
     raw = tmp_path / download.split()[-1] / "data/task1/raw"
     raw.mkdir(parents=True)
     for file in (test_data / "multi30k/raw").iterdir():
-        lines = islice(read_lines(file), 1000 if file.name.startswith("train") else 10)
+        lines = islice(read_lines(file), 200 if file.name.startswith("train") else 10)
         (raw / file.name).write_text("\n".join(lines))
-    # A file of a recipe's name takes its place.
-    smaller = {"encoder-layers": 1, "decoder-layers": 1, "max-epoch": 1, "max-target-positions": 40}
-    (tmp_path / "multi30k").write_text(
-        yaml.dump(read_config_file(find_recipes()["multi30k"]) | smaller)
-    )
-
+    script = "".join(steps).replace("-t de\n", "-t de --max-update 2 --max-target-positions 60\n")
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    result = processes.start("bash", "-euo", "pipefail", "-c", "".join(steps), env={"PATH": path})
-    assert re.search(r"^BLEU.* = \d", result.finish().stdout, re.MULTILINE)
-    assert (tmp_path / "test.de").read_text().count("\n") == 10
+    result = processes.start("bash", "-euo", "pipefail", "-c", script, env={"PATH": path})
+    output = result.finish().stdout
+    assert re.search(r"^[^|]*😀$", output, re.MULTILINE)
+    assert re.search(r"en-de: 10 lines\n.*BLEU.*\n +checkpoints/checkpoint_best.pt +\d", output)
     assert all((tmp_path / name).stat().st_size for name in ("run.png", "en-de/model.bin"))
 
 
