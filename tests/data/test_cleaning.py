@@ -9,6 +9,7 @@ import pytest
 
 from mtdist.data.cleaning.spool import SideStats
 from mtdist.data.cleaning.verdicts import MAX_CHARACTERS, Verdict, judge_pairs
+from mtdist.errors import DataError
 from tests.support.spooled import make_pairs, spool
 
 
@@ -51,6 +52,13 @@ def test_the_smaller_corpus_of_a_direction_keeps_a_shared_pair(tmp_path):
     large, small, other = judge_pairs(corpora, keeps_all=False)
     assert np.flatnonzero(large == Verdict.DUPLICATE).tolist() == list(range(10, 30))
     assert not np.concatenate([small, other]).any()
+
+
+def test_a_corpus_that_is_named_twice_is_pointed_to_weights(tmp_path):
+    corpora = [spool(tmp_path, make_pairs(5))] * 2
+    with pytest.raises(DataError, match=r"named twice.*`weight`"):
+        judge_pairs(corpora, keeps_all=False)
+    assert not np.any(judge_pairs(corpora, keeps_all=True))
 
 
 def test_text_that_is_rightly_the_same_on_both_sides_stays(tmp_path):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from mtdist.data.cleaning.copies import CopyJudge
 from mtdist.data.cleaning.spool import Mask, SpooledCorpus
+from mtdist.errors import DataError
 
 Verdicts = NDArray[np.uint8]
 """The `Verdict` on each pair of a corpus, [pairs]."""
@@ -53,6 +54,12 @@ def judge_pairs(corpora: Sequence[SpooledCorpus], *, keeps_all: bool) -> list[Ve
     for languages in {corpus.origin.languages for corpus in corpora}:
         _mark_duplicates([item for item in by_size if item[0].origin.languages == languages])
     for corpus, verdicts in by_size:
+        if Verdict.DUPLICATE in verdicts and Verdict.KEPT not in verdicts:
+            raise DataError(
+                f"Each {corpus.origin.languages} pair of {corpus.origin.path} is a duplicate: it "
+                "is named twice, or other corpora hold all of it. Name each text once. To read one "
+                "more often, give its entry in `corpora` a `weight`, or pass --no-cleaning."
+            )
         is_long = np.maximum(corpus.source.lengths, corpus.target.lengths) > MAX_CHARACTERS
         verdicts[is_long & (verdicts == Verdict.KEPT)] = Verdict.TOO_LONG
         is_kept, is_copy = verdicts == Verdict.KEPT, corpus.source.hashes == corpus.target.hashes

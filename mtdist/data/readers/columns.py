@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import islice, pairwise
 
-from mtdist.data.readers.corpus import Request
+from mtdist.data.readers.corpus import HEAD_ROWS, Request, Row
 from mtdist.data.readers.labels import SOURCE, TARGET, find_language, find_side
 from mtdist.errors import DataError
 from mtdist.text.tokenizer import LanguagePair
@@ -14,14 +15,28 @@ Columns = tuple[int, int]
 HOW_TO_CHOOSE = "Choose with --columns SOURCE,TARGET, or with `columns` in the corpus's entry."
 
 _MAX_SHOWN, _MAX_SHOWN_CHARACTERS = 12, 40
-_LANGUAGE_COLUMN = re.compile(r"(source|src|target|tgt|trg)?[ _-]?(lang|language|locale)", re.I)
+_LANGUAGE_COLUMN = re.compile(
+    r"(source|src|target|tgt|trg|from|to)?[ _-]?(lang|language|locale)s?"
+    r"[ _-]?(code|id|name|pair|source|src|target|tgt|trg|from|to)?|lp|direction",
+    re.IGNORECASE,
+)
+_WORD_IN_NAME = re.compile(r"[a-z]{2}[_-][A-Z]{2}(?![A-Za-z])|[^\W\d_]+")
+# This matches a cell without letters, and one such as 7f3a, menu.open or a URL.
+_CODE = re.compile(r"[\W\d_]+|(?=[!-~]*$).*([\d_/]|\w\.\w).*")
+_MIN_CODE_SHARE = 0.9
+_MIN_REPEATS = 20
 
 
 def choose_columns(labels: Sequence[str], request: Request) -> dict[LanguagePair, Columns]:
     """Return the columns of each wanted direction that the labels hold, which may be none."""
     if request.columns:
         columns = _find_given(labels, request)
-        return {choose_direction(request, labels, columns): columns} if columns else {}
+        if not columns:
+            return {}
+        pair = choose_direction(request, labels, columns)
+        if get_numbered_columns(request):
+            _require_no_contradiction(labels, columns, pair, request)
+        return {pair: columns}
     found = {pair: match for pair in request.wanted if (match := _match(labels, pair, request))}
     languages: dict[int, str] = {}
     for pair, columns in found.items():
@@ -55,15 +70,39 @@ def get_numbered_columns(request: Request) -> Columns | None:
 
 
 def require_unreversed(request: Request, pair: LanguagePair) -> None:
-    """Refuse to go by the order of the columns if the file's name shows the opposite order."""
-    forward, backward = (
-        re.search(rf"(?<![a-z]){re.escape(a)}[-_2]{re.escape(b)}(?![a-z])", request.path.name, re.I)
-        for a, b in (pair, pair[::-1])
-    )
-    if backward and not forward:
+    """Refuse to go by the order of the columns if the file's name, or its folder's, reverses it."""
+    for name in (request.path.name, request.path.parent.name):
+        words = [word for word in _WORD_IN_NAME.findall(name) if word.lower() != "to"]
+        if any(names_languages(two, (0, 1), pair) for two in pairwise(words)):
+            return
+        if any(names_languages(two, (1, 0), pair) for two in pairwise(words)):
+            raise DataError(
+                f"The name of {request.path} says {pair.target}-{pair.source}, but {pair} is "
+                f"wanted, and its columns do not name their languages. {HOW_TO_CHOOSE}"
+            )
+
+
+def require_text(rows: Iterable[Row], names: Sequence[str], request: Request) -> None:
+    """Refuse a side whose first rows hold no sentences, unless the user has chosen the columns.
+
+    `id` and `no` are also the codes of languages, and `source` may say where a text comes from.
+    """
+    if request.columns:
+        return
+    pairs = [row[1:] for row in islice(rows, HEAD_ROWS) if row[1] and row[2]]
+    if len(pairs) < 2:
+        return
+    sides = list(zip(*pairs, strict=True))
+    for name, cells, others in zip(names, sides, sides[::-1], strict=True):
+        if _measure_code_share(cells) >= _MIN_CODE_SHARE and _measure_code_share(others) < 0.5:
+            content = "numbers or codes"
+        elif _MIN_REPEATS * len(set(cells)) <= len(set(others)):
+            content = "the same few values"
+        else:
+            continue
         raise DataError(
-            f"The name of {request.path} says {backward[0]}, but {pair} is wanted, and its columns "
-            f"do not name their languages. {HOW_TO_CHOOSE}"
+            f"In {request.path}, the column {quote_cells([name])} holds {content} in place of "
+            f"text, such as {quote_cells(cells[:2])}. {HOW_TO_CHOOSE}"
         )
 
 
@@ -116,6 +155,24 @@ def _require_one_direction(labels: Sequence[str], request: Request) -> None:
             "If they do, make a file for each direction. If not, confirm the two columns of text "
             "with --columns SOURCE,TARGET, or with `columns` in the corpus's entry."
         )
+
+
+def _require_no_contradiction(
+    labels: Sequence[str], columns: Columns, pair: LanguagePair, request: Request
+) -> None:
+    """Refuse numbers that put a language on the wrong side. They may be meant for another file."""
+    names = [labels[column] for column in columns]
+    sources, targets = (find_language(names, code) for code in pair)
+    if sources != targets and (sources == [TARGET] or targets == [SOURCE]):
+        raise DataError(
+            f"In {request.path}, the columns with the given numbers are named "
+            f"{quote_cells(names)}, but {pair} is wanted. --columns applies to every corpus whose "
+            "entry has no `columns`. If the names are wrong, give them in place of the numbers."
+        )
+
+
+def _measure_code_share(cells: Sequence[str]) -> float:
+    return sum(bool(_CODE.fullmatch(cell)) for cell in cells) / len(cells)
 
 
 def _find_given(labels: Sequence[str], request: Request) -> Columns | None:

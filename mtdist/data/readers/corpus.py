@@ -13,6 +13,9 @@ Both sides have been through `clean_sentence`. A missing side is empty.
 """
 ReadRows = Callable[[], Iterator[Row]]
 
+HEAD_ROWS = 200
+"""A reader looks at this many rows to learn how a file is laid out."""
+
 
 @dataclass(frozen=True)
 class TextCorpus:

@@ -9,8 +9,8 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from mtdist.data.readers.corpus import ReadRows, Request
-from mtdist.data.readers.header import HEAD_ROWS, TableRow
+from mtdist.data.readers.corpus import HEAD_ROWS, ReadRows, Request
+from mtdist.data.readers.header import TableRow
 from mtdist.data.readers.table import open_delimited
 from mtdist.errors import DataError
 from mtdist.text.lines import read_lines

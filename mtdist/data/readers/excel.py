@@ -3,9 +3,10 @@
 import datetime
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from mtdist.data.readers.columns import get_numbered_columns, names_languages, quote_cells
@@ -27,13 +28,14 @@ from mtdist.text.tokenizer import LanguagePair
 logger = logging.getLogger(__name__)
 
 _Sheets = dict[str, Layout]
+_Cells = tuple[Any, ...]
 
 
 def open_excel(request: Request) -> dict[LanguagePair, ReadRows]:
     """Open a workbook. Its visible sheets are read in turn, if their headers hold a direction."""
     with _load(request) as book:
         visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        heads = {sheet.title: take_head(_read_sheet(sheet)) for sheet in visible}
+        heads = {sheet.title: take_head(_format_rows(_read_cells(sheet))) for sheet in visible}
     titles = [title for title in heads if drop_titles(heads[title])] or list(heads)[:1]
     heads = {title: heads[title] for title in titles}
     is_plain = len(heads) < 2 or get_numbered_columns(request)
@@ -64,30 +66,36 @@ def _show_languages(pair: LanguagePair, sheets: _Sheets) -> bool:
 def _read_rows(request: Request, sheets: _Sheets) -> Iterator[Row]:
     with _load(request) as book:
         for title, layout in sheets.items():
-            sheet, incomplete = book[title], set()
+            sheet, blank = book[title], set[str]()
             with show_progress_bar(f"reading {request.path.name}", sheet.max_row) as advance:
-                for row in select_pairs(_read_sheet(sheet), layout):
+                cells = _note_blank_cells(_read_cells(sheet), layout, blank)
+                for row in select_pairs(_format_rows(cells), layout):
                     advance(1)
                     yield row
-                    if not all(row):
-                        incomplete.add(row[0])
-            if incomplete:
-                _require_computed(request, sheet, layout, incomplete)
+            if blank:
+                _require_no_formula(request, title, blank)
 
 
-def _require_computed(request: Request, sheet: Any, layout: Layout, numbers: set[int]) -> None:
+def _note_blank_cells(rows: Iterable[_Cells], layout: Layout, blank: set[str]) -> Iterator[_Cells]:
+    """Pass the rows on, and add to `blank` the pairs' cells that are stored without a value."""
+    from openpyxl.cell.read_only import EMPTY_CELL
+
+    for cells in rows:
+        for cell in (cells[column] for column in layout.columns if column < len(cells)):
+            if cell is not EMPTY_CELL and cell.value is None and cell.data_type == "n":
+                blank.add(cell.coordinate)
+        yield cells
+
+
+def _require_no_formula(request: Request, title: str, blank: set[str]) -> None:
     """Refuse formulas without a stored result, which programs other than spreadsheets write."""
     with _load(request, data_only=False) as book:
-        (formulas := book[sheet.title]).reset_dimensions()
-        limits = {"max_row": max(numbers), "max_col": max(layout.columns) + 1}
-        rows = zip(sheet.iter_rows(**limits), formulas.iter_rows(**limits), strict=True)
-        for values, cells in rows:
-            for value, cell in ((values[column], cells[column]) for column in layout.columns):
-                if cell.data_type == "f" and value.value is None and value.data_type == "n":
-                    raise DataError(
-                        f"{request.path}, sheet {sheet.title!r}: the formula in {cell.coordinate} "
-                        "has never been computed. Open the file in a spreadsheet, and save it."
-                    )
+        for cell in chain.from_iterable(_read_cells(book[title])):
+            if cell.data_type == "f" and cell.coordinate in blank:
+                raise DataError(
+                    f"{request.path}, sheet {title!r}: the formula in {cell.coordinate} has never "
+                    "been computed. Open the file in a spreadsheet, and save it."
+                )
 
 
 @contextmanager
@@ -111,10 +119,13 @@ def _load(request: Request, *, data_only: bool = True) -> Iterator[Any]:
             ) from None
 
 
-def _read_sheet(sheet: Any) -> Iterator[TableRow]:
+def _read_cells(sheet: Any) -> Iterator[_Cells]:
     sheet.reset_dimensions()  # some programs store a size that is too small
-    for number, cells in enumerate(sheet.iter_rows(), 1):
-        yield number, list(map(_format_cell, cells))
+    yield from sheet.iter_rows()
+
+
+def _format_rows(rows: Iterable[_Cells]) -> Iterator[TableRow]:
+    return enumerate(([_format_cell(cell) for cell in cells] for cells in rows), 1)
 
 
 def _format_cell(cell: Any) -> str:

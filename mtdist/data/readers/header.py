@@ -4,7 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import chain, islice
+from itertools import islice
 from typing import NamedTuple
 
 from mtdist.data.readers.columns import (
@@ -15,9 +15,10 @@ from mtdist.data.readers.columns import (
     explain_missing_columns,
     get_numbered_columns,
     quote_cells,
+    require_text,
     require_unreversed,
 )
-from mtdist.data.readers.corpus import Request
+from mtdist.data.readers.corpus import HEAD_ROWS, Request, Row
 from mtdist.data.readers.labels import SOURCE, TARGET, find_language, mentions, parse_label
 from mtdist.errors import DataError
 from mtdist.text.tokenizer import LanguagePair
@@ -27,10 +28,10 @@ logger = logging.getLogger(__name__)
 TableRow = tuple[int, list[str]]
 """A table's row is its number, counted from 1, and its cells."""
 
-HEAD_ROWS = 200
-
 _MAX_TITLE_ROWS = 20
 _MIN_TABLE_SHARE = 0.2  # below this share of rows, a second cell comes from a stray tab
+_MIN_LONGER_ROWS = 20
+_SHORT_NAME = re.compile(r"\S{1,20}( \S{1,20})?(?<![.!?\u3002\uff01\uff1f])")
 _IDENTIFIER = re.compile(r"[A-Za-z]+(_\w+|\d)|(?i:col|column|field) \w|[01]")
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
 
@@ -71,9 +72,16 @@ def find_layouts(head: Sequence[TableRow], request: Request) -> dict[LanguagePai
     columns = _choose_unnamed_columns(table, request)
     pair = choose_direction(request, [], columns)
     if not request.columns:
-        _require_pair(table[0], columns, pair, request)
+        rows = _select_columns(table, columns)
+        require_text(rows, [str(column + 1) for column in columns], request)
+        if _may_be_header(rows, pair):
+            raise _explain_doubtful_header(table[0], columns, request)
         require_unreversed(request, pair)
-        logger.info(f"{request.path} has no header, so its first row is read as a pair of {pair}")
+        source, target = (quote_cells([cell]) for cell in rows[0][1:])
+        logger.info(
+            f"{request.path} has no header, so its first row is read as a pair: "
+            f"{pair.source} {source}, {pair.target} {target}"
+        )
     return {pair: Layout(columns, [], 0)}
 
 
@@ -90,7 +98,9 @@ def find_header(head: Sequence[TableRow], request: Request) -> dict[LanguagePair
             for below in head[index + 1 : index + 2]:  # as with "Source" above "English"
                 if lower := choose_columns(below[1], request):
                     found, (number, cells) = lower, below
-            _require_words(cells, head[index + 1 :], found.values(), request)
+            for columns in found.values():
+                rows = _select_columns((row for row in head if row[0] > number), columns)
+                require_text(rows, [cells[column] for column in columns], request)
         return {pair: Layout(columns, cells, number) for pair, columns in found.items()}
     return {}
 
@@ -121,16 +131,23 @@ def _choose_unnamed_columns(table: Sequence[TableRow], request: Request) -> Colu
     return left, right
 
 
-def _require_pair(row: TableRow, columns: Columns, pair: LanguagePair, request: Request) -> None:
-    """Refuse a first row that is partly like a header, such as `English` beside `Übersetzung`."""
-    left, right = cells = [get_cell(row[1], column) for column in columns]
+def _select_columns(rows: Iterable[TableRow], columns: Columns) -> list[Row]:
+    left, right = columns
+    return [(number, get_cell(cells, left), get_cell(cells, right)) for number, cells in rows]
+
+
+def _may_be_header(rows: Sequence[Row], pair: LanguagePair) -> bool:
+    """Return whether the first row is partly like a header, as `English` beside `Antwort` is."""
+    left, right = cells = rows[0][1:]
     is_named = any(find_language(cells, code) for code in pair) or any(map(_names_side, cells))
     is_described = any(
         mentions(source, pair.source, SOURCE) and mentions(target, pair.target, TARGET)
         for source, target in ((left, right), (right, left))
     )
-    if left != right and (is_named or is_described):
-        raise _explain_doubtful_header(row, columns, request)
+    # In any language, a header stands out as a word or two above nothing but sentences.
+    is_short = [all(map(_SHORT_NAME.fullmatch, row[1:])) for row in rows if all(row[1:])]
+    stands_out = len(is_short) > _MIN_LONGER_ROWS and is_short[0] and not any(is_short[1:])
+    return left != right and (is_named or is_described or stands_out)
 
 
 def _starts_with_header(head: Sequence[TableRow], columns: Columns) -> bool:
@@ -172,16 +189,6 @@ def _require_no_pair(
     for columns in chosen:
         if any(all(get_cell(cells, column) for column in columns) for _, cells in above):
             raise _explain_doubtful_header(header, columns, request)
-
-
-def _require_words(
-    header: Sequence[str], below: Sequence[TableRow], chosen: Iterable[Columns], request: Request
-) -> None:
-    """Refuse a column of row numbers, whose name `ID` or `No` is also a language's code."""
-    for column in chain.from_iterable(chosen):
-        if _holds_numbers(below, column):
-            name = quote_cells([header[column]])
-            raise DataError(f"In {request.path}, {name} holds numbers, not text. {HOW_TO_CHOOSE}")
 
 
 def _explain_doubtful_header(row: TableRow, columns: Columns, request: Request) -> DataError:

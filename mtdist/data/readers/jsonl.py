@@ -7,9 +7,13 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from mtdist.data.readers.columns import choose_columns, explain_missing_columns, quote_cells
-from mtdist.data.readers.corpus import ReadRows, Request, Row
-from mtdist.data.readers.header import HEAD_ROWS
+from mtdist.data.readers.columns import (
+    choose_columns,
+    explain_missing_columns,
+    quote_cells,
+    require_text,
+)
+from mtdist.data.readers.corpus import HEAD_ROWS, ReadRows, Request, Row
 from mtdist.errors import DataError
 from mtdist.text.lines import MAX_LINE_CHARACTERS, clean_sentence
 from mtdist.text.stream import LineError, read_text
@@ -42,13 +46,15 @@ def open_jsonl(request: Request) -> dict[LanguagePair, ReadRows]:
     labels = list(keys)
     if not (found := choose_columns(labels, request)):
         raise explain_missing_columns(request, labels, "keys")
-    return {
-        pair: partial(_read_rows, request, labels[source], labels[target])
-        for pair, (source, target) in found.items()
-    }
+    chosen = {pair: [labels[column] for column in columns] for pair, columns in found.items()}
+    for names in chosen.values():
+        require_text(_read_rows(request, names, ""), names, request)
+    return {pair: partial(_read_rows, request, names, "reading") for pair, names in chosen.items()}
 
 
-def _read_rows(request: Request, source_key: str, target_key: str) -> Iterator[Row]:
+def _read_rows(request: Request, keys: list[str], activity: str) -> Iterator[Row]:
+    source_key, target_key = keys
+
     def get_text(key: str) -> str:
         value = record.get(key)
         if isinstance(value, str):
@@ -61,7 +67,7 @@ def _read_rows(request: Request, source_key: str, target_key: str) -> Iterator[R
             )
         return "" if value is None else json.dumps(value)
 
-    for number, record in _read_objects(request, "reading"):  # noqa: B007
+    for number, record in _read_objects(request, activity):  # noqa: B007
         try:
             yield number, get_text(source_key), get_text(target_key)
         except UnicodeEncodeError as error:

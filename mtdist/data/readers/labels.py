@@ -13,11 +13,15 @@ if TYPE_CHECKING:  # langcodes is imported only where there is a table
 SOURCE, TARGET = 0, 1
 
 _MAX_CHARACTERS = 48
-_SIDES = {
-    **dict.fromkeys("source src original input".split(), SOURCE),
-    **dict.fromkeys("target tgt trg translation translated output reference".split(), TARGET),
-}
+_SOURCE_WORDS = "source src original input ausgangstext quelltext оригинал 原文 원문"
+_TARGET_WORDS = (
+    "target tgt trg translation translated output reference zieltext übersetzung cible traduction "
+    "traducción tradução traduzione перевод 译文 譯文 訳文 번역문"
+)
+_SIDES = dict.fromkeys(_SOURCE_WORDS.split(), SOURCE) | dict.fromkeys(_TARGET_WORDS.split(), TARGET)
 _FILLERS = {"text", "sentence", "sentences", "segment", "string", "version"}
+# Words also meet in "sourceText", "textDE", "deText" and "translation.de".
+_JOINT = re.compile(r"(?<=[a-z]{3})(?=[A-Z])|(?<=[a-z]{2})(?=Text)|(?<=\w{4})[./](?=\w)")
 _WORD = re.compile(r"[^\s_:()\[\]-]+")
 
 
@@ -66,15 +70,15 @@ def find_side(labels: Sequence[str], side: int) -> list[int]:
 
 def mentions(text: str, code: str, side: int) -> bool:
     """Return whether a few words include the language's name or the side's, as a header's do."""
-    words = [word for word in _split(text) if len(word) > 3]  # shorter ones may be any code
+    if len(words := _split(text)) > 2:  # in a sentence, a short word may be any language's code
+        words = [word for word in words if len(word) > 3]
     return len(text) <= _MAX_CHARACTERS and bool(
         find_language(words, code) or find_side(words, side)
     )
 
 
 def _split(text: str) -> list[str]:
-    spaced = re.sub(r"(?<=[a-z]{3})(?=[A-Z][a-z])", " ", unicodedata.normalize("NFKC", text))
-    return _WORD.findall(spaced.casefold())
+    return _WORD.findall(_JOINT.sub(" ", unicodedata.normalize("NFKC", text)).casefold())
 
 
 def _parse_code(code: str) -> "Language | None":

@@ -68,6 +68,11 @@ def _open(request: Request) -> list[TextCorpus]:
 
 
 def _open_aligned(request: Request, pair: LanguagePair, files: list[Path]) -> TextCorpus:
+    if pair.source == pair.target:
+        raise DataError(
+            f"Both languages are {pair.source}, so {files[0]} would be its own translation. To "
+            "rewrite text within one language, give each file its own code, such as src and tgt."
+        )
     for file in files:
         _require_regular_file(file)
     path, settings = request.path, json.dumps(["aligned", request.encoding])

@@ -1,13 +1,18 @@
 """This module reads two columns of a Parquet file, in batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from typing import Any
 
-from mtdist.data.readers.columns import choose_columns, explain_missing_columns, quote_cells
-from mtdist.data.readers.corpus import ReadRows, Request, Row
+from mtdist.data.readers.columns import (
+    choose_columns,
+    explain_missing_columns,
+    quote_cells,
+    require_text,
+)
+from mtdist.data.readers.corpus import HEAD_ROWS, ReadRows, Request, Row
 from mtdist.data.readers.jsonl import NESTING_KEY
 from mtdist.errors import ConfigError, DataError
 from mtdist.terminal import show_progress_bar
@@ -37,24 +42,32 @@ def open_parquet(request: Request) -> dict[LanguagePair, ReadRows]:
                 f"In {request.path}, {quote_cells([field.name])} holds lists or structs. Each row "
                 "should have one text for each language."
             )
-    return {
-        pair: partial(_read_rows, request, [prefix + labels[column] for column in columns])
-        for pair, columns in found.items()
-    }
+    chosen = {pair: [prefix + labels[c] for c in columns] for pair, columns in found.items()}
+    with _load(request) as file:
+        for names in chosen.values():
+            require_text(_read_batches(file, names, HEAD_ROWS), names, request)
+    return {pair: partial(_read_rows, request, names) for pair, names in chosen.items()}
 
 
 def _read_rows(request: Request, names: list[str]) -> Iterator[Row]:
+    description = f"reading {request.path.name}"
+    with _load(request) as file, show_progress_bar(description, file.metadata.num_rows) as advance:
+        yield from _read_batches(file, names, _BATCH_ROWS, advance)
+
+
+def _read_batches(
+    file: Any, names: list[str], size: int, advance: Callable[[int], object] = lambda rows: None
+) -> Iterator[Row]:
     import pyarrow
 
-    description, numbers = f"reading {request.path.name}", count(1)
-    with _load(request) as file, show_progress_bar(description, file.metadata.num_rows) as advance:
-        # Threads would make it unsafe to fork the processes that work on the rows.
-        for batch in file.iter_batches(_BATCH_ROWS, columns=names, use_threads=False):
-            table = pyarrow.Table.from_batches([batch]).flatten()
-            sources, targets = (table[name].cast("string").to_pylist() for name in names)
-            for source, target in zip(sources, targets, strict=True):
-                yield next(numbers), clean_sentence(source or ""), clean_sentence(target or "")
-            advance(len(batch))
+    numbers = count(1)
+    # Threads would make it unsafe to fork the processes that work on the rows.
+    for batch in file.iter_batches(size, columns=names, use_threads=False):
+        table = pyarrow.Table.from_batches([batch]).flatten()
+        sources, targets = (table[name].cast("string").to_pylist() for name in names)
+        for source, target in zip(sources, targets, strict=True):
+            yield next(numbers), clean_sentence(source or ""), clean_sentence(target or "")
+        advance(len(batch))
 
 
 @contextmanager

@@ -26,6 +26,8 @@ ReadTable = Callable[[str], Generator[TableRow, None, None]]
 """This function yields a table's rows. Its argument names a progress bar, or is empty."""
 
 _MAX_SHIFTED_SHARE = 0.02
+# Spreadsheets and databases write these for a cell that has no value.
+_NO_VALUE = frozenset(r"#N/A #NAME? #VALUE! #REF! #DIV/0! #NUM! #NULL! #SPILL! #ERROR! \N".split())
 
 
 def open_delimited(request: Request, read_table: ReadTable) -> dict[LanguagePair, ReadRows]:
@@ -51,7 +53,11 @@ def select_pairs(rows: Iterable[TableRow], layout: Layout) -> Iterator[Row]:
         if source == names[0] and target == names[1] and header:
             continue
         if number > start and (source or target or "".join(cells).strip()):
-            yield number, source, target
+            yield (
+                number,
+                "" if source in _NO_VALUE else source,
+                "" if target in _NO_VALUE else target,
+            )
 
 
 def _blank_shifted(

@@ -78,6 +78,24 @@ def test_an_empty_or_foreign_file_is_refused_by_name(kind, content):
         read_pairs(f"a.{kind}")
 
 
+@pytest.mark.parametrize("kind", ["tsv", "xlsx", "json", "parquet"])
+def test_a_column_of_ids_or_of_origins_is_not_taken_for_text(kind):
+    rows = [(f"doc_{n}", "news", f"line {n}", f"baris {n}") for n in range(20)]
+    name = write_corpus(f"a.{kind}", rows, ("id", "source", "English", "translation"))
+    with pytest.raises(DataError, match=r"id' holds numbers or codes.* 'doc_0'.*--columns"):
+        open_file(name, "en-id")
+    with pytest.raises(DataError, match="source' holds the same few values"):
+        open_file(name, "fr-de")
+    assert read_pairs(name, "en-id", columns="English,translation") == [row[2:] for row in rows]
+
+
+def test_a_file_is_not_its_own_translation():
+    with pytest.raises(DataError, match=r"t\.en would be its own translation"):
+        open_file(write_aligned("t", en=["one"]), "en-en")
+    name = write_corpus("a.tsv", PAIRS, ("source", "target"))
+    assert read_pairs(name, "en-en") == PAIRS
+
+
 def test_an_entrys_languages_narrow_or_replace_the_wanted_ones():
     write_aligned("t", en=["one"], de=["eins"], fr=["un"])
     assert list(read_directions("t", "en-de,en-fr,en-cs")) == ["en-de", "en-fr"]

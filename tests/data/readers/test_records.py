@@ -43,7 +43,7 @@ def test_json_comes_back_wherever_its_pieces_end(monkeypatch, pairs, indent, is_
     records = [{"en": source, "de": target} for source, target in pairs]
     text = "\n".join(json.dumps(v, indent=indent) for v in ([records] if is_array else records))
     expected = [tuple(map(clean_sentence, pair)) for pair in pairs]
-    assert read_pairs(write_text("a.json", text)) == expected
+    assert read_pairs(write_text("a.json", text), columns="en,de") == expected
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_parquet_columns_of_any_plain_type_are_read(monkeypatch):
     monkeypatch.setattr("mtdist.data.readers.parquet._BATCH_ROWS", 2)
     columns = {"German": [1, None, 3], "en": array(["a\n", "b", None]).dictionary_encode()}
     parquet.write_table(table(columns | {"fr": [["x"]] * 3}), "a.parquet")
-    rows = list(open_file("a.parquet")[0].read_rows())
+    rows = list(open_file("a.parquet", columns="en,German")[0].read_rows())
     assert rows == [(1, "a", "1"), (2, "b", ""), (3, "", "3")]
     with pytest.raises(DataError, match="'fr' holds lists"):
         open_file("a.parquet", "en-fr")

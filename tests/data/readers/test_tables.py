@@ -42,6 +42,9 @@ def format_rows(rows, **dialect):
         "sourceText\tTranslation",
         "Source (EN)\ttext_de",
         "Original\tGerman",
+        "Ausgangstext\tÜbersetzung",
+        "원문\t번역문",
+        "translation.en\ttextDE",
         "Support chat, March\n\nen\tde",
         "Source\tTarget\nEnglish\tGerman",
     ],
@@ -61,8 +64,9 @@ def test_a_first_pair_is_not_taken_for_a_header(first):
     ("text", "message", "columns", "more"),
     [
         ("English\tEnglisch\n" + BODY, "row 1: .* may be a header or a pair", "1,2", 1),
-        ("English\tÜbersetzung\n" + BODY, "may be a header or a pair", "english,Übersetzung", 0),
+        ("English\tAntwort\n" + BODY, "may be a header or a pair", "english,Antwort", 0),
         ("English phrase\tGerman phrase\n" + BODY, "header or a pair", "1,2", 1),
+        ("Satz DE\tSatz EN\n" + BODY, "header or a pair", "Satz DE,Satz EN", 0),
         ("Menu\tMenü\nEnglish\tDeutsch\n" + BODY, "row 2: .* header or a pair", "1,2", 2),
         ("Exported\ttoday\nen\tde\n" + BODY, "row 2: .* header or a pair", "en,de", 0),
         ("fr\tes\n" + BODY, "no header for en-de. It has 'fr', 'es'", "1,2", 0),
@@ -71,6 +75,7 @@ def test_a_first_pair_is_not_taken_for_a_header(first):
         (NUMBERED, "no header for en-de", "2,3", 0),
         ("en-GB\ten-US\tde\n" + NUMBERED, "each of 'en-GB', 'en-US' may be en", "en-US,3", 0),
         ("target_lang\tsource\ttarget\n" + NUMBERED, "differ in their lang", "source,target", 0),
+        ("lang_pair\tsource\ttarget\n" + NUMBERED, "differ in their lang", "source,target", 0),
     ],
 )
 def test_what_is_ambiguous_is_refused_until_columns_settles_it(text, message, columns, more):
@@ -88,9 +93,44 @@ def test_varieties_of_a_language_are_kept_apart():
             open_file("a.tsv", wanted)
 
 
-def test_row_numbers_are_not_taken_for_indonesian():
-    with pytest.raises(DataError, match="'ID' holds numbers"):
-        read_tsv("ID\tEnglish\tTerjemahan\n" + NUMBERED, "en-id")
+def test_a_header_in_unknown_words_stands_out_above_sentences(caplog):
+    pairs = [(f"This is line {n}.", f"Das ist Zeile {n}.") for n in range(20)]
+    body = "".join(f"{source}\t{target}\n" for source, target in pairs)
+    with pytest.raises(DataError, match="'Frage', 'Antwort' may be a header or a pair"):
+        read_tsv("Frage\tAntwort\n" + body)
+    assert read_tsv("Frage\tAntwort\n" + body, columns="Frage,Antwort") == pairs
+    assert read_tsv("Hello!\tHallo!\n" + body)[1:] == pairs
+    with caplog.at_level("INFO"):
+        assert read_tsv("Hello\tHallo\n" + body + "Thanks\tDanke\n")[1:-1] == pairs
+    assert "read as a pair: en 'Hello', de 'Hallo'" in caplog.text
+
+
+def test_numbered_lines_are_no_pairs():
+    with pytest.raises(DataError, match="column '1' holds numbers or codes"):
+        read_tsv("1\tGood day\n2\tSee you\n")
+    assert read_tsv("1\tone\n2\ttwo\n", columns="1,2") == [("1", "one"), ("2", "two")]
+    assert read_tsv("1.5\t1,5\n2.5\t2,5\n") == [("1.5", "1,5"), ("2.5", "2,5")]
+
+
+@pytest.mark.parametrize(
+    "name", ["deu-eng.txt", "German_to_English.tsv", "de_DE-en_US.tsv", "de2en/a.tsv"]
+)
+def test_a_name_may_show_the_opposite_direction(name):
+    Path(name).parent.mkdir(exist_ok=True)
+    assert read_pairs(write_text(name, BODY), "de-en") == PAIRS
+    with pytest.raises(DataError, match="says de-en, but en-de is wanted"):
+        open_file(name)
+
+
+def test_numbers_do_not_override_a_header_that_says_the_opposite():
+    with pytest.raises(DataError, match="are named 'German', 'note', but en-de is wanted"):
+        read_tsv("Nr\tGerman\tnote\n" + NUMBERED, columns="2,3")
+    assert read_tsv("de\ten\n" + BODY, columns="de,en") == PAIRS
+
+
+def test_a_spreadsheets_errors_are_no_text():
+    text = "en,de\n#NAME?,eins\ntwo,#N/A\n#three!,\\N\n"
+    assert read_pairs(write_text("a.csv", text)) == [("", "eins"), ("two", ""), ("#three!", "")]
 
 
 @pytest.mark.parametrize("header", ["", "source\ttarget\n"])
@@ -225,6 +265,9 @@ def test_sheets_are_joined_only_if_they_show_their_languages(caplog):
 
 
 def test_a_formula_gives_its_stored_result():
+    write_workbook("a.xlsx", s=[["en", "de"], PAIRS[0], ["=A2", "=B2"]])
+    with pytest.raises(DataError, match="the formula in A3 has never been computed"):
+        read_pairs("a.xlsx")
     write_workbook("a.xlsx", s=[["en", "de"], *PAIRS, ["sum", "=1+1"]])
     with pytest.raises(DataError, match="the formula in B5 has never been computed"):
         read_pairs("a.xlsx")
