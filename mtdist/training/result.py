@@ -40,7 +40,9 @@ def reserve_result_file() -> Iterator[Path]:
 
 def write_result(result: TrainResult) -> None:
     """Leave the result for the process that started this worker."""
-    with atomic_file(Path(os.environ[RESULT_FILE_VARIABLE])) as partial:
+    path = Path(os.environ[RESULT_FILE_VARIABLE])
+    path.parent.mkdir(0o700, exist_ok=True)  # a system clears out what lies in /tmp for days
+    with atomic_file(path) as partial:
         partial.write_text(json.dumps(asdict(result), default=str))
 
 

@@ -27,14 +27,13 @@ from mtdist.training.reports.reporter import Reporter
 from mtdist.training.result import Scores
 from mtdist.training.saving.saver import Saver, SaveRequest
 from mtdist.training.step import ControlSignals, TrainingStep
-from mtdist.training.train_state import TrainState
+from mtdist.training.train_state import StepStats, TrainState
 from mtdist.training.validation.text_validator import TextValidator
-from mtdist.training.validation.validator import Validator, make_score
+from mtdist.training.validation.validator import Validator, make_score, select_scores
 
 logger = logging.getLogger(__name__)
 
 _UPDATES_BETWEEN_DRIFT_CHECKS = 100
-_BATCH_STATS = ("wps", "wpb", "bsz")  # these describe a validation, and not the model
 
 
 class _Assessment(NamedTuple):
@@ -69,6 +68,7 @@ class Trainer:
     _seconds_of_earlier_attempts: float = field(init=False)
     _current_corpus: ParallelCorpus | None = None
     _expected_time: ExpectedTime | None = None
+    """The forecast of a run from text, until it has been logged."""
     _is_starting: bool = True
     """Whether this attempt has yet to take a step."""
 
@@ -105,15 +105,7 @@ class Trainer:
             if stats is None:  # the gradient overflowed, so the step made no update
                 self.loss_scaler.record_overflow()
             else:
-                self.loss_scaler.record_update()
-                train_state.num_updates += 1
-                train_state.epoch_totals += stats
-                self.monitor.record_update(stats)
-                self.reporter.report_update(stats, start // per_update + 1, updates_in_epoch)
-                if (expected := self._expected_time) and expected.log_if_known(
-                    self.monitor.recent_updates, updates_in_epoch
-                ):
-                    self._expected_time = None
+                self._record_update(stats, start // per_update + 1, updates_in_epoch)
             due = find_due_actions(
                 self.config,
                 train_state,
@@ -122,6 +114,17 @@ class Trainer:
                 saved_at=self._saved_at,
             )
             self._run_due_actions(due, signals)
+
+    def _record_update(self, stats: StepStats, position: int, updates_in_epoch: int) -> None:
+        """Count and report the update that is number `position` in its epoch."""
+        self.loss_scaler.record_update()
+        self._train_state.num_updates += 1
+        self._train_state.epoch_totals += stats
+        self.monitor.record_update(stats)
+        self.reporter.report_update(stats, position, updates_in_epoch)
+        forecast = self._expected_time
+        if forecast and forecast.log_if_known(self.monitor.recent_updates, updates_in_epoch):
+            self._expected_time = None
 
     def _begin_corpus(self, corpus: ParallelCorpus, micro_batches: list[Indices]) -> None:
         """Log a corpus. For the attempt's first one, also check that its batches fit in memory."""
@@ -186,9 +189,8 @@ class Trainer:
         scores: Scores = {}
         for corpus in self.data.valid:
             by_name = self.validator.validate_by_name(model, corpus)
-            for name, stats in by_name.items():
-                if all(map(math.isfinite, stats.values())):
-                    scores[name] = {k: v for k, v in stats.items() if k not in _BATCH_STATS}
+            scores |= select_scores(by_name)
+            for stats in by_name.values():
                 stats["num_updates"] = train_state.num_updates
             stats = by_name[corpus.name]
             is_finite &= math.isfinite(stats["loss"])

@@ -8,13 +8,20 @@ from dataclasses import FrozenInstanceError
 from statistics import fmean
 
 import pytest
+from matplotlib.colors import to_hex
 from sacrebleu import corpus_bleu, corpus_chrf
 
 from mtdist import TrainResult, Translator, load_config
 from mtdist.cli.main import main
 from mtdist.diagnostics.plots.figure import draw
-from mtdist.diagnostics.plots.inputs import read_input
+from mtdist.diagnostics.plots.inputs import Record, Run, read_input
 from mtdist.training.reports.expected_time import ExpectedTime
+from mtdist.training.result import (
+    RESULT_FILE_VARIABLE,
+    read_result,
+    reserve_result_file,
+    write_result,
+)
 from mtdist.training.train_state import StepStats, TrainState
 from tests.support.in_process import InProcessRuns
 from tests.support.runs import RECIPE, finish, last_checkpoint, records
@@ -131,6 +138,12 @@ def test_each_set_and_pair_is_plotted_by_name(run):
     assert len({line.get_color() for line in chrf.lines if line.get_marker() == "o"}) == 4
 
 
+def test_more_sets_than_there_are_colours_can_be_told_apart():
+    found = [Record(event="valid", time=0, num_updates=1, split=f"{n}", loss=1) for n in range(25)]
+    (axes,) = draw({"run": Run(0, found)}, "updates").axes
+    assert len({(to_hex(line.get_color()), line.get_marker()) for line in axes.lines}) == 25
+
+
 def test_the_log_begins_with_the_shares_of_an_epoch_and_one_forecast(run):
     _, log = run
     assert re.search(r"epoch reads 300 pairs:\n.* 50.0%  train: 150 en-xx pairs\n.* 50.0%", log)
@@ -192,6 +205,14 @@ def test_train_returns_the_best_checkpoint_from_before_a_resume(in_process):
     assert latest(in_process, "valid", "checkpoints")["valid"]["loss"] > expected["valid"]["loss"]
     with pytest.raises(FrozenInstanceError):
         first.checkpoint = None
+
+
+def test_the_result_arrives_although_temporary_files_were_cleared_during_the_run(monkeypatch):
+    with reserve_result_file() as path:
+        monkeypatch.setenv(RESULT_FILE_VARIABLE, str(path))
+        path.parent.rmdir()
+        write_result(result := TrainResult(None, {"valid": {"bleu": 1.5}}))
+        assert read_result(path) == result
 
 
 def test_a_data_bin_has_no_sentences_to_split(in_process):

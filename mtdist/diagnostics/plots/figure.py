@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 _MARK_STYLES: dict[str, Any] = {"restart": ":", "fallback": "-."}
 _VALIDATION_STYLE: dict[str, Any] = {"marker": "o", "markersize": 3.5, "linewidth": 1.5}
+_COLOURS, _MARKERS = 10, "os^vD"
 _MAX_MINUTES = 180
 _MBIT_PER_GB = 8000
 _STYLE: Any = {
@@ -85,7 +86,7 @@ def draw(inputs: dict[str, Run | Sweep], axis: Axis) -> Figure:
 class _Runs:
     """This class draws several runs on the same axes, each in its own colour.
 
-    A run's further validation sets take further colours.
+    A run's further validation sets take further colours, and then other markers.
     """
 
     by_name: dict[str, Run]
@@ -96,7 +97,7 @@ class _Runs:
         return any(getattr(r, statistic) is not None for r in records if r.event != "test")
 
     def draw(self, axes: Axes, title: str, statistic: str) -> None:
-        (unit, seconds), colours = self._choose_time_unit(), self._choose_split_colours()
+        (unit, seconds), styles = self._choose_time_unit(), self._choose_split_styles()
         axes.set(title=title, xlabel=unit if self.axis == "time" else "updates")
 
         def get_x(run: Run, record: Record) -> float:
@@ -108,21 +109,18 @@ class _Runs:
 
         for number, (name, run) in enumerate(self.by_name.items()):
             training = run.select("train_inner") or run.select("train")
-            curves = [(training, f"C{number}")]
-            curves += [(run.select("valid", split), colours[name, split]) for split in run.splits]
-            for records, colour in curves:
-                is_training = records is training
+            curves = [(training, dict[str, Any]())]
+            curves += [(run.select("valid", split), styles[name, split]) for split in run.splits]
+            for records, split_style in curves:
                 points = [
                     (get_x(run, r), getattr(r, statistic))
                     for r in records
                     if statistic in r.model_fields_set
                 ]
                 # A value that was not finite is None, and leaves a gap.
-                if points and (is_training or statistic != "wps"):
-                    style = (
-                        _choose_training_style(len(points)) if is_training else _VALIDATION_STYLE
-                    )
-                    axes.plot(*zip(*points, strict=True), color=colour, **style)
+                if points and (records is training or statistic != "wps"):
+                    style = split_style or _choose_training_style(len(points))
+                    axes.plot(*zip(*points, strict=True), **{"color": f"C{number}", **style})
             for mark in run.marks:
                 position, dashes = get_x(run, mark.start), _MARK_STYLES[mark.kind]
                 axes.axvline(position, color=f"C{number}", linestyle=dashes, linewidth=1.2)
@@ -139,10 +137,10 @@ class _Runs:
         if any(run.splits for run in runs):
             lines.append(Line2D([], [], color="0.3", label="training", **_choose_training_style(2)))
             lines.append(Line2D([], [], color="0.3", label="validation", **_VALIDATION_STYLE))
-        for (name, split), colour in self._choose_split_colours().items():
+        for (name, split), style in self._choose_split_styles().items():
             if len(self.by_name[name].splits) > 1:
                 label = f"{name}: {split}" if len(runs) > 1 else split
-                lines.append(Line2D([], [], color=colour, label=label, **_VALIDATION_STYLE))
+                lines.append(Line2D([], [], label=label, **style))
         for kind, dashes in _MARK_STYLES.items():
             if marks := [mark for run in runs for mark in run.marks if mark.kind == kind]:
                 backends = ", ".join(dict.fromkeys(str(mark.start.backend) for mark in marks))
@@ -150,11 +148,11 @@ class _Runs:
                 lines.append(Line2D([], [], color="0.3", linestyle=dashes, label=label))
         return lines
 
-    def _choose_split_colours(self) -> dict[tuple[str, str | None], str]:
-        """Return the colour of each validation set, by the names of its run and of the set."""
+    def _choose_split_styles(self) -> dict[tuple[str, str | None], dict[str, Any]]:
+        """Return the style of each validation set, by the names of its run and of the set."""
         further = count(len(self.by_name))
         return {
-            (name, split): f"C{next(further) if index else number}"
+            (name, split): _choose_validation_style(next(further) if index else number)
             for number, (name, run) in enumerate(self.by_name.items())
             for index, split in enumerate(run.splits)
         }
@@ -163,6 +161,11 @@ class _Runs:
         """Return the name of the unit for the time axis, and its length in seconds."""
         spans = (r.time - run.start_time for run in self.by_name.values() for r in run.records)
         return ("minutes", 60) if max(spans) < _MAX_MINUTES * 60 else ("hours", 3600)
+
+
+def _choose_validation_style(number: int) -> dict[str, Any]:
+    marker = _MARKERS[number // _COLOURS % len(_MARKERS)]
+    return _VALIDATION_STYLE | {"color": f"C{number}", "marker": marker}
 
 
 def _choose_training_style(points: int) -> dict[str, Any]:

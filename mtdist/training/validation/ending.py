@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtdist.checkpoint.container import open_container
-from mtdist.checkpoint.file import Score, read_checkpoint, read_summary
+from mtdist.checkpoint.file import Score, read_checkpoint, read_summary, read_train_state_values
 from mtdist.checkpoint.folder import SaveFolder
 from mtdist.checkpoint.names import BEST, LAST
 from mtdist.config.commands.train import TrainConfig
@@ -86,8 +85,7 @@ def _find_best(trainer: Trainer) -> _Best:
     with suppress(DataError):
         summary = read_summary(path := folder.get_path(BEST))
         if summary.score and summary.score.is_comparable(best.score):
-            with open_container(path) as file:
-                scores = file.manifest["run"]["train_state"].get("latest_scores")
+            scores = read_train_state_values(path).get("latest_scores")
             return _Best(path, scores or name_score(summary.score), summary.num_updates)
     return last
 

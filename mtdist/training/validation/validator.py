@@ -4,6 +4,7 @@ The ranks share the work, and the result is the same for any number of ranks.
 """
 
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -43,6 +44,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SCORING_OPTIONS = ("eval_bleu_remove_bpe", "eval_bleu_detok", "eval_tokenized_bleu")
+_BATCH_STATS = ("wps", "wpb", "bsz")
 
 
 class Criterion(NamedTuple):
@@ -201,6 +203,15 @@ class Validator:
             references = tuple(line.replace(UNKNOWN_IN_REFERENCE, "\uffff") for line in references)
         bleu = BleuScorer(tokenizer=bleu_tokenizer).score(hypotheses, references)
         return {"bleu": bleu.score, "chrf": chrf.score}
+
+
+def select_scores(by_name: Scores) -> Scores:
+    """Return the statistics that describe the model, of each set on which all are finite."""
+    return {
+        name: {metric: value for metric, value in stats.items() if metric not in _BATCH_STATS}
+        for name, stats in by_name.items()
+        if all(map(math.isfinite, stats.values()))
+    }
 
 
 def make_score(
