@@ -19,8 +19,8 @@ class TextInputs:
 
     facts: Mapping[str, str]
     """Named values that must be equal on every node. They are shown if they differ."""
-    data_digest: Sequence[bytes]
-    """The job's hashes of the training text, which admit a node if no token is set."""
+    digest: bytes
+    """A hash of the training text, which admits a node if no token is set. It is never sent."""
     proof: str
     """A hash of the validation and test text too. Without the token, only a node that sends this
     hash gets any file. node0 never sends or logs it."""

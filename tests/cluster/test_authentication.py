@@ -1,6 +1,7 @@
 """These tests check how node0 treats peers with and without its secret, over real sockets."""
 
 import asyncio
+import fcntl
 import hmac
 import json
 import logging
@@ -22,6 +23,7 @@ from mtdist.cluster.net.handshake import Credentials
 from mtdist.cluster.net.messages import DataRequest, Exit, Hello, JoinRequest, Offer
 from mtdist.cluster.net.rendezvous import connect_to_node0
 from mtdist.cluster.placement import Placement
+from mtdist.cluster.supervisor import download
 from mtdist.cluster.supervisor.join_client import request_join
 from mtdist.config.sections.cluster import Address, ClusterConfig
 from mtdist.config.sections.corpora import CacheConfig
@@ -29,7 +31,7 @@ from mtdist.training.from_text.other_nodes import make_folder_for_copies
 
 DIGEST = (b"the digest of the text", b"the digest of the ids")
 CONFIG = ClusterConfig(rendezvous_timeout=60, peer_timeout=60)
-INPUTS = TextInputs({"--valid-file": "40 pairs"}, DIGEST, "the hash of all the text")
+INPUTS = TextInputs({"--valid-file": "40 pairs"}, DIGEST[0], "the hash of all the text")
 CHUNK = messages.MAX_CHUNK_BYTES
 FORGERY = "\x1b[31mred\x9b0m\r\nFORGED\u2028LINE"
 
@@ -182,6 +184,15 @@ def test_a_folder_of_more_files_than_one_message_can_list_arrives_whole(monkeypa
         return (await node0.join(tmp_path)).folders[0]
 
     assert len(list(against_node0(scenario).glob("0*"))) == len(paths)
+
+
+def test_a_launcher_that_never_ends_its_turn_to_download_holds_nobody_up(monkeypatch, tmp_path):
+    monkeypatch.setenv("MTDIST_TOKEN", "sesame")
+    monkeypatch.setattr(download, "_MAX_WAIT_SECONDS", 0.2)
+    folder = make_folder_for_copies(CacheConfig(cache_dir=tmp_path), key="")
+    with (folder / ".lock").open("wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert against_node0(lambda node0: node0.join(tmp_path)).folders == [folder]
 
 
 def test_a_join_that_failed_can_be_repeated_although_its_rank_is_still_reserved(

@@ -1,6 +1,7 @@
 """These tests train from text on several nodes, each with its own files, cache and save folder."""
 
 import json
+import logging
 import shutil
 import signal
 import sys
@@ -11,10 +12,12 @@ import pytest
 
 from mtdist import ClusterError, load_config
 from mtdist.cluster.net.rendezvous import announce_preparation
+from mtdist.cluster.placement import Placement
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import collect_options
 from mtdist.config.sections.cluster import Address
 from mtdist.training.from_text.node_config import apply_choices, keep_inheritable
+from mtdist.training.from_text.other_nodes import prepare_and_launch
 from tests.support.in_process import InProcessRuns
 from tests.support.processes import ROOT, free_port
 from tests.support.runs import (
@@ -114,6 +117,9 @@ def test_two_nodes_train_a_mixture_as_one_rank_does_and_only_node0_prepares_it(n
     assert not any(word in str(stored) for word in ("text0", "text1", "cache0", "cache1", secret))
     written = node0.output + node1.output + (nodes.folder / "node1/config.yaml").read_text()
     assert secret not in written
+    sent = [path for path in survey.parents[1].glob("fetched-*/*") if path.is_file()]
+    assert "manifest.json" in [path.name for path in sent]
+    assert not any(secret.encode() in path.read_bytes() for path in sent)
     assert "text0" not in (nodes.folder / "node1/config.yaml").read_text()
 
 
@@ -170,6 +176,17 @@ def test_a_node_waits_for_as_long_as_node0_prepares_and_ctrl_c_ends_the_wait(nod
         with pytest.raises(ClusterError, match="is taken"), announce_preparation(address):
             pass
     assert "Rank 0 did not answer" in patient.finish(4).stderr
+
+
+def test_node0_remarks_on_its_files_only_once(tmp_path, nodes, caplog):
+    caplog.set_level(logging.INFO)
+    corpus = tmp_path / "bare.tsv"
+    corpus.write_text("".join(f"{row['en']}\t{row['xx']}\n" for row in nodes.rows["big"]))
+    folders = {"cache_dir": tmp_path / "cache", "save_dir": tmp_path / "run"}
+    config = load_config(data=corpus, s="en", t="xx", noise_share=0, **folders)
+    placement = Placement(2, range(1), 2, Address("127.0.0.1", nodes.port))
+    assert prepare_and_launch(config, placement, 0, lambda config, placement, inputs: inputs)
+    assert caplog.text.count("has no header") == 1
 
 
 def test_no_choice_names_a_place_to_read_or_write():

@@ -23,6 +23,7 @@ MakeFolder = Callable[[str], Path]
 
 _PROGRESS_SECONDS = 2
 _LOCK_POLL_SECONDS = 0.1
+_MAX_WAIT_SECONDS = 600
 
 
 async def receive_folder(channel: Channel, make_folder: MakeFolder) -> Path:
@@ -43,15 +44,19 @@ async def receive_folder(channel: Channel, make_folder: MakeFolder) -> Path:
 
 @asynccontextmanager
 async def _take_turn(folder: Path) -> AsyncIterator[None]:
-    """Let one of the launchers that share a cache download at a time, so the others need not."""
+    """Let one of the launchers that share a cache download at a time, so the others need not.
+
+    That only saves time, so a launcher that is suspended in its turn holds nobody up for good.
+    """
+    deadline = time.monotonic() + _MAX_WAIT_SECONDS
     with (folder / ".lock").open("wb") as file:
-        while True:
+        while time.monotonic() < deadline:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 await asyncio.sleep(_LOCK_POLL_SECONDS)
                 continue
-            except OSError:  # the file system has no locks, which costs only time
+            except OSError:  # the file system has no locks
                 pass
             break
         yield

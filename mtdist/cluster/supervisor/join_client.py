@@ -58,7 +58,7 @@ def request_data(
     placement: Placement, config: ClusterConfig, inputs: TextInputs, make_folder: MakeFolder
 ) -> tuple[Offer, list[Path]]:
     """Download what node0 has made of its text, which must be the same as this node's."""
-    address, credentials = placement.rendezvous, Credentials(inputs.data_digest)
+    address, credentials = placement.rendezvous, Credentials([inputs.digest])
     assert address
 
     async def request() -> tuple[Offer, list[Path]]:

@@ -1,5 +1,6 @@
 """This module presents text that was prepared in the cache as the data of a run."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -77,7 +78,12 @@ class PreparedDataset(Dataset):
         return [self._id_files, list_files(self._run_folder)]
 
     def compute_digests(self, corpus: ParallelCorpus) -> list[Digest]:
-        return [Digest(*[bytes.fromhex(self._manifest.digest)] * 2)]
+        """Hash the ids, since a node that came by `mtdist join` has nothing else of the text."""
+        digests = []
+        for path in self._id_files:
+            with path.open("rb") as file:  # not with SHA-256, which the list of downloads shows
+                digests.append(Digest(*[hashlib.file_digest(file, "blake2b").digest()] * 2))
+        return digests
 
     def _open_sides(self, index: int, *, is_noisy: bool) -> list[IndexedSentences]:
         sides = [

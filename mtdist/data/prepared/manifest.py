@@ -55,14 +55,12 @@ class JudgingSet:
 
 @dataclass(frozen=True)
 class Manifest:
-    """A manifest describes a run's corpora. It holds no path, so all nodes can share it."""
+    """A manifest describes a run's corpora. It holds no path or secret, since nodes share it."""
 
     language_pairs: list[LanguagePair]
     training: list[TrainingPart]
     valid: list[JudgingSet]
     test: list[JudgingSet]
-    digest: str
-    """The secret hash of the training text, by which nodes admit each other."""
 
     def to_json(self) -> bytes:
         return TypeAdapter(Manifest).dump_json(self)

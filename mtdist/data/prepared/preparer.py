@@ -89,7 +89,7 @@ class Preparer:
         ids = TokenIds(self._cache.get("ids", [text.key, valid_size, files], write_ids))
         valid, test = self._build_judging_sets(ids)
         directions = list(tokenizer.language_pairs)  # a model may have more than this text
-        manifest = Manifest(directions, self._parts, valid, test, text.survey.digest)
+        manifest = Manifest(directions, self._parts, valid, test)
         key = [_hash(manifest.to_json()), files]
         folder = self._cache.get("run", key, lambda folder: manifest.write(folder, tokenizer))
         return PreparedData(ids, manifest, (ids.folder, folder))

@@ -73,6 +73,8 @@ def _launch(config: TrainConfig, placement: Placement, inputs: TextInputs | None
         )
     needs_digest = placement.rendezvous is not None and not read_user_token()
     summary = TrainingData(config).summarize(with_digest=needs_digest)
+    # The hash of the text admits a node even before it has node0's ids, or if those have changed.
+    digests = [*(summary.digest or ()), inputs.digest] if inputs else summary.digest
     with (
         nullcontext() if is_save_dir_read_only else lock_save_dir(save_dir, placement.rendezvous),
         show_status(config.log, is_first_on_node=placement.first_local_rank == 0) as on_status,
@@ -84,7 +86,7 @@ def _launch(config: TrainConfig, placement: Placement, inputs: TextInputs | None
             config.cluster,
             placement,
             facts=summary.facts,
-            data_digest=summary.digest,
+            data_digest=digests,
             environment=_WORKER_ENVIRONMENT | {RESULT_FILE_VARIABLE: str(result_file)},
             join_data=make_join_data(config, summary, inputs),
             on_status=on_status,

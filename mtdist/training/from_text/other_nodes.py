@@ -9,8 +9,8 @@ import hashlib
 import json
 import logging
 import shlex
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -24,8 +24,6 @@ from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import build, flatten, flatten_shared, to_flag
 from mtdist.config.sections.corpora import CacheConfig
 from mtdist.data.cache import Cache
-from mtdist.data.corpus import Digest
-from mtdist.data.digest import combine_digests
 from mtdist.data.prepared.preparer import Preparer
 from mtdist.data.readers.corpus import Row
 from mtdist.errors import ClusterError, DataError, OutdatedChoicesError
@@ -94,7 +92,9 @@ def _prepare(
         return prepare_run(config, placement, gpus), None
     if 0 in placement.local_ranks:
         with announce_preparation(address):
-            return prepare_run(config, placement, gpus), _describe_inputs(config)
+            prepared = prepare_run(config, placement, gpus)
+            with _silence("mtdist.data"):  # the readers have said all that they have to say
+                return prepared, _describe_inputs(config)
 
     logger.info("reading this node's copy of the text, to compare it with node0's")
     inputs = _describe_inputs(config)
@@ -106,6 +106,17 @@ def _prepare(
     retention = {name: offer.options.get(name) for name in unset}
     values = flatten(apply_choices(config, offer.choices or {}, folders))
     return build(TrainConfig, values | retention), inputs
+
+
+@contextmanager
+def _silence(name: str) -> Iterator[None]:
+    """Drop the remarks and warnings of a package during the block."""
+    level = (silenced := logging.getLogger(name)).level
+    silenced.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        silenced.setLevel(level)
 
 
 def _require_own_copy(config: TrainConfig, placement: Placement) -> None:
@@ -139,8 +150,8 @@ def _describe_inputs(config: TrainConfig) -> TextInputs:
         "--test-file": _join(f"{size} pairs with checksum {sha[:8]}" for size, sha in test),
     }
     flags = {to_flag(n): str(v) for n, v in get_given_options(config).items() if n in shared}
-    digest = combine_digests([Digest(*[bytes.fromhex(survey.digest)] * 2)])  # as the job has it
-    return TextInputs(facts | flags, digest, proof=_hash([survey.digest, valid, test]))
+    proof = _hash([survey.digest, valid, test])
+    return TextInputs(facts | flags, bytes.fromhex(survey.digest), proof)
 
 
 def _measure_judging_file(parts: Sequence[tuple[LanguagePair, Sequence[Row]]]) -> tuple[int, str]:
