@@ -5,13 +5,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from mtdist import ConfigError, load_config
-from mtdist.config.choices import (
-    CorpusSize,
-    Hardware,
-    choose_data_options,
-    choose_training_options,
-    keep_stored_choices,
-)
+from mtdist.config.choices.data import choose_data_options
+from mtdist.config.choices.facts import CorpusSize, Hardware
+from mtdist.config.choices.stored import keep_stored_choices
+from mtdist.config.choices.training import choose_training_options
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import build, flatten
 from mtdist.config.parsing.flags import parse_flags

@@ -174,7 +174,9 @@ def test_a_resumed_run_chooses_nothing_again_and_ends_with_the_same_weights(
     forbid_reading(monkeypatch)
     train("parts", "--max-update", 2)
     changed = {"dropout": 0.5, "rdrop_alpha": 1.0}  # as another version of mtdist might choose
-    monkeypatch.setattr("mtdist.config.choices._choose_regularization", lambda *_: changed)
+    monkeypatch.setattr(
+        "mtdist.config.choices.training.choose_regularization", lambda *_, **__: changed
+    )
     assert "at this run's first start" in train("parts", "--max-update", 5).stdout
     assert_same_state(Path("parts"), Path("whole"))
 

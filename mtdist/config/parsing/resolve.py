@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mtdist.config.choices import CorpusSize, Hardware, choose_training_options
+from mtdist.config.choices.facts import CorpusSize, Hardware
+from mtdist.config.choices.training import choose_training_options
 from mtdist.config.commands.train import TrainConfig, names_text
 from mtdist.config.fairseq.rules import FairseqRules
 from mtdist.config.options import Values, build, collect_options, normalize_keys, parse_each

@@ -1,7 +1,7 @@
 """This module checks node0's choices against a checkpoint that it got only after making them."""
 
 from mtdist.checkpoint.file import Checkpoint
-from mtdist.config.choices import keep_stored_choices
+from mtdist.config.choices.stored import keep_stored_choices
 from mtdist.errors import OutdatedChoicesError
 from mtdist.training.data import TrainingData
 from mtdist.training.from_text.node_config import get_given_options

@@ -11,13 +11,10 @@ from pathlib import Path
 
 from mtdist.checkpoint.names import has_last_checkpoint
 from mtdist.cluster.placement import Placement
-from mtdist.config.choices import (
-    CorpusSize,
-    Hardware,
-    choose_data_options,
-    choose_training_options,
-    keep_stored_choices,
-)
+from mtdist.config.choices.data import choose_data_options, count_held_out_pairs
+from mtdist.config.choices.facts import CorpusSize, Hardware
+from mtdist.config.choices.stored import keep_stored_choices
+from mtdist.config.choices.training import choose_training_options
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import Values, build, collect_options, to_flag
 from mtdist.config.sections.corpora import CorporaConfig
@@ -74,7 +71,7 @@ def prepare_run(config: TrainConfig, placement: Placement, gpus: int) -> TrainCo
         if start and tokenizer:
             require_known_text(data, tokenizer, start.path)
         if not config.validation.disable_validation and _needs_held_out_pairs(data, given, pairs):
-            choices["valid_size"] = choose_data_options(size, {})["valid_size"]
+            choices["valid_size"] = count_held_out_pairs(size)
             data = preparer.prepare(build(CorporaConfig, choices | given), tokenizer)
         log_data(preparer.text, data)
 
