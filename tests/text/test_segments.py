@@ -36,6 +36,7 @@ def read_and_copy(line, tokenizer=None, max_tokens=100, splits=True):
         ("THE DOG WRITES TO Ann@b.de IN BERLIN.", ["The dog writes to <span1> in Berlin."]),
         ("THE STRASSE", ["The Straße"]),
         ("OK", ["OK"]),
+        ("__init__ runs. The cat runs.", ["__init__ runs.", "The cat runs."]),
         ("The NASA dog", ["The NASA dog"]),
     ],
 )

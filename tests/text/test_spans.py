@@ -38,6 +38,9 @@ def assert_marks(mark, expected):
         "|v1.2.3| of |12/05/2020| has |12345| lines and a |10,000|-strong team.",
         "In 2019, 25 10-year-old boys met at 7:30 pm for 3.5 hours in mid-1990s COVID-19 style.",
         "|👩\u200d👩\u200d👧| a |🇩🇪| b |1\ufe0f\u20e3| c |🙏🏽 ❤\ufe0f|",
+        "We open 10am-11am, 5:30-6:30pm or 8-9:15, and close at 10.30 PM. Log |12:30:45|.",
+        "注文|#123|を確認してください。#タグです",
+        "It costs |$5-10| or |1,000-2,000 €|.",
         "A |<span1>| and a |\ufffc|.",
     ],
 )

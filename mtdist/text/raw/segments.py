@@ -29,7 +29,7 @@ _SHORT_SENTENCE_TOKENS = 50
 _TARGET_TOKENS_PER_SOURCE_TOKEN = 1.25
 _MAX_NAME_LETTERS = 25
 
-_LANGUAGE_TAG = regex.compile(r"<2[\w-]+>|>>[\w-]+<<|__[\w-]+__")
+_LANGUAGE_TAG = regex.compile(r"<2[\w-]+>|>>[\w-]+<<|__[a-z]{2,3}(?:[_-]\w+)?__")
 _BRACKETED = regex.compile(r"<.+>|\[.+\]")
 _BROKEN_BYTES = regex.compile(r" \ufffd+(?!\S)|\ufffd")  # byte pieces that spell no character
 _PLAIN_PUNCTUATION = {"\u2018": "'", "\u2019": "'", "“": '"', "”": '"', "\u2013": "-", "…": "..."}

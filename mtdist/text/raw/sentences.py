@@ -31,9 +31,12 @@ _END = regex.compile(
     r"(?P<stop>(?:[\p{Sentence_Terminal}…;\u037e]|፡፡|::)++)"
     r"(?P<quotes>(?:[\p{Pe}\p{Pf}]|\s»(?!\S)|[\"'\p{Pi}]++(?!\S))*+)\s*"
 )
-# These are initials, titles such as "Ms" and "Sgt", and scripts whose dot ends no sentence.
+_INITIAL_OR_TITLE = r"\p{LC}|\p{Lu}[b-df-hj-np-tv-xz]{1,3}|MS|MRS?"  # such as "J", "Ms" and "Sgt"
+_UNKNOWN_TO_SENTENCEX = "approx|apt|bspw|ehem|est|ex[ck]l|in[ck]l|max|tel|vol|zzgl"
+# In Thai and Ethiopic, a dot ends no sentence.
 _ABBREVIATION = regex.compile(
-    r"(?:(?<![\w'\u2019])(?:\p{LC}|\p{Lu}[b-df-hj-np-tv-xz]{1,3}|MS|MRS?)|[\p{Thai}\p{Ethiopic}])$"
+    rf"(?:(?<![\w'\u2019])(?:{_INITIAL_OR_TITLE}|{_UNKNOWN_TO_SENTENCEX})"
+    r"|[\p{Thai}\p{Ethiopic}])$"
 )
 _ORDINAL = regex.compile(r"(?<![\w.,:])(?:\d{1,3}|[IVX]{2,5})$")
 _CONTINUES_QUOTE = regex.compile(r"[\p{Ll}\p{Hiragana}\p{Thai}\p{Ethiopic}]")
@@ -96,22 +99,29 @@ def _find_starts(text: str, language: str, ignores_quotes: bool = False) -> Iter
     gaps = _propose_gaps(text, language, ignores_quotes)
     # In a chat, sentences may start in lower case. Elsewhere that shows an abbreviation.
     is_casual = text[:1].islower() or sum(text[gap.end()].islower() for gap in gaps) > 1
-    start = 0
+    first_word = _TEXT.search(text)
     for gap in gaps:
         end = _END.search(text, *gap.span())
-        if not end or not _TEXT.search(text, start, gap.start()):  # such as a list's "1."
-            continue
-        before, after = text[max(0, end.start() - _CONTEXT_CHARACTERS) : end.start()], gap.end()
+        has_words = first_word and first_word.start() < gap.start()  # unlike a list's "1."
+        if end and has_words and not _goes_on(end, gap.end(), language, is_casual):
+            first_word = _TEXT.search(text, end.end())
+            yield end.end()
+
+
+def _goes_on(end: regex.Match[str], next_word: int, language: str, is_casual: bool) -> bool:
+    """Return whether a sentence may go on after the punctuation that seems to `end` it."""
+    text = end.string
+    if "," in text[end.end() : next_word]:
+        return True
+    if end["quotes"]:
+        return any(pattern.match(text, next_word) for pattern in (_CONTINUES_QUOTE, _NAMES_SPEAKER))
+    if end["stop"] == ".":
+        before = text[max(0, end.start() - _CONTEXT_CHARACTERS) : end.start()]
         is_ordinal = language in _ORDINALS_WITH_DOT and _ORDINAL.search(before)
-        if not (
-            (end[0].rstrip() == "." and (is_ordinal or _ABBREVIATION.search(before)))
-            or (end["quotes"] and _CONTINUES_QUOTE.match(text, after))
-            or (end["quotes"] and _NAMES_SPEAKER.match(text, after))
-            or (text[after].islower() and not is_casual)
-            or "," in text[end.end() : after]
-        ):
-            start = end.end()
-            yield start
+        is_in_name = next_word == end.start() + 1 and text[next_word].isascii()  # ASP.NET
+        if is_ordinal or is_in_name or _ABBREVIATION.search(before):
+            return True
+    return text[next_word].islower() and not is_casual and end["stop"][-1] not in "!?"
 
 
 def _propose_gaps(text: str, language: str, ignores_quotes: bool) -> list[regex.Match[str]]:

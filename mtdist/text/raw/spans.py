@@ -25,19 +25,24 @@ _HOST = rf"(?:{WORD_CHARACTER}[{WORD_CHARACTER}_\-]{{0,62}}+\.){{1,8}}"
 # A domain that is also a word, such as "it", more often follows a full stop that lacks its space.
 _ENDINGS = "com|org|net|edu|gov|info|io|dev|app|eu|uk|de|fr|ch|nl|cz|pl|ru|cn|jp|br|pdf|txt|png|jpg"
 _NUMBER = r"\d{1,3}(?:[ \u00a0\u202f]\d{3}){1,6}(?:[.,]\d+)?(?!\d)|\d++(?:[.,'\u2019]\d++){0,8}+"
+_AMOUNT = rf"(?:{_NUMBER})(?:[\-\u2013](?:{_NUMBER}))?"
+_HASHTAG = rf"#[\w--[{SPACELESS}]]++(?:-\d++)*+"  # without spaces, nothing shows where one ends
+_TIME = r"\d\d?(?:(?:[:.]\d\d)? ?(?i:[ap]m)\b|:\d\d)"
+# Small numbers stay with the model, and so do times, since 7:30 pm may become 19:30.
+_NO_SPAN = rf"(?:(?:(?:{_TIME}|\d\d?)-)?{_TIME}|\d[.,/\-]\d)(?![.,:/\-]?\d)"
 _KINDS = (
     # These are URLs, e-mail addresses, bare domains and files, handles and hashtags, and prices.
     rf"(?i:[a-z]{{2,10}}://|www\.|mailto:){_URL_REST}",
     rf"[{WORD_CHARACTER}_][{WORD_CHARACTER}_.%+'\-]{{0,63}}+@{_HOST}[A-Za-z]{{2,}}",
     rf"{_HOST}(?:[a-z]{{2,6}}(?=/\w)|(?:{_ENDINGS})(?![A-Za-z0-9]))(?:(?=[/?]\w){_URL_REST})?",
-    rf"@[{WORD_CHARACTER}_]++(?:[.\-][a-z0-9_]++)*+|#\w++(?:-\d++)*+(?: #\w++)*+",
-    rf"[A-Z]{{0,2}}\p{{Sc}}\s?(?:{_NUMBER})|(?:{_NUMBER})\s?\p{{Sc}}(?!\d)",
+    rf"@[{WORD_CHARACTER}_]++(?:[.\-][a-z0-9_]++)*+|{_HASHTAG}(?: {_HASHTAG})*+",
+    rf"[A-Z]{{0,2}}\p{{Sc}}\s?{_AMOUNT}|{_AMOUNT}\s?\p{{Sc}}(?!\d)",
     r"(?:\+\d++|\(\d{2,5}\))(?:[ \-]?\(\d++\)|[ \-]\d++(?![:.,]\d)){2,8}+",  # a telephone number
+    rf"{_NO_SPAN}(?![A-Za-z]++\d)(*SKIP)(*FAIL)",
     # A code has three digits, and a letter before one of them. "mid-1990s" is a word.
     r"(?=(?:[A-Za-z_/\-]{0,20}+\d){3})(?=[\d_/\-]{0,40}+[A-Za-z][A-Za-z_/\-]{0,20}+\d)"
     r"(?![A-Za-z][a-z]{2,}-)[A-Za-z0-9]++(?:[_/\-][A-Z0-9a-f]++(?![a-z]))*+",
-    # Small numbers stay with the model, and so do times, since 7:30 pm may become 19:30.
-    r"(?!\d\d?:\d\d(?![.,:/\-]?\d)|\d[.,/\-]\d(?![.,:/\-]?\d))[+v]?\d++(?:[.,:/\-]\d++)++",
+    r"[+v]?\d++(?:[.,:/\-]\d++)++",  # a date, a version, or a number with separators
     r"\d{3}(?: \d{3,4}){1,4}(?!\d)|\d{1,3}(?:[ \u00a0\u202f]\d{3}){1,6}(?!\d)|\+?\d{5,}",
 )
 # The tokenizer or this package would read these as something other than text.
