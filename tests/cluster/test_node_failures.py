@@ -218,7 +218,10 @@ def test_all_stop_at_one_update_when_the_time_is_up(runs):
 
 @pytest.mark.slow
 def test_work_on_one_rank_may_outlast_the_peer_timeout(runs, unbroken):
-    functions = ("training.validator.Validator.validate", "checkpoint.folder.write_checkpoint")
+    functions = (
+        "training.validation.validator.Validator.validate",
+        "checkpoint.folder.write_checkpoint",
+    )
     pauses = inject(pause={f"mtdist.{name}": 6 for name in functions})
     nodes = finish(runs.pair("--peer-timeout", 5, env=(None, pauses)))
     assert nodes[1].stdout.count("pausing") == 2

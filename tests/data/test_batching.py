@@ -11,7 +11,9 @@ from mtdist.data.batching import BatchLimits, EpochPlan, batch_by_length, batch_
 def corpus_of(lengths):
     source, target = np.array(lengths, np.int32).reshape(-1, 2).T
     return SimpleNamespace(
-        source=SimpleNamespace(lengths=source), target=SimpleNamespace(lengths=target)
+        source=SimpleNamespace(lengths=source),
+        target=SimpleNamespace(lengths=target),
+        is_mixture=False,
     )
 
 

@@ -79,7 +79,8 @@ def test_generate_keeps_what_it_finished(golden, limit_memory, tmp_path):
 def test_translate_keeps_the_lines_before_one_that_does_not_fit(unbroken, limit_memory, tmp_path):
     (tmp_path / "in").write_text("\n".join(["A dog.", "", "The dog.", "dog " * 99, "A dog."]))
     (tmp_path / "out").write_text("earlier\n")
-    command = ("translate", unbroken / "checkpoint_last.pt", "--max-len-b 5 -i", tmp_path / "in")
+    flags = "--no-sentence-split --max-len-b 5 -i"
+    command = ("translate", unbroken / "checkpoint_last.pt", flags, tmp_path / "in")
     expected = run(*command)
     limit_memory(60)
     with pytest.raises(ConfigError, match=r"first 3 lines are in .*out\.unfinished"):

@@ -17,7 +17,7 @@ from mtdist.decoding.beam_search import Hypothesis
 from mtdist.decoding.ensemble import Ensemble
 from mtdist.model.factory import build_model
 from mtdist.text.dictionary import EOS, UNK
-from mtdist.training import validator as validation
+from mtdist.training.validation import validator as validation
 from mtdist.training.validation.validator import Criterion, Validator, make_score
 
 THAI = ["แมวกินปลาที่บ้าน", "หมากินข้าวและน้ำ", "หนังสืออยู่ในรถของแมว"]
