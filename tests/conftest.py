@@ -43,6 +43,8 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="mtdist-cache-", ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)
     os.environ["XDG_CACHE_HOME"] = ENVIRONMENT["XDG_CACHE_HOME"] = folder.name
+    # The tests of real models turn this off again, in processes of their own.
+    os.environ["HF_HUB_OFFLINE"] = ENVIRONMENT["HF_HUB_OFFLINE"] = "1"
 
 
 def pytest_addoption(parser):

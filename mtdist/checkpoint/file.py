@@ -1,11 +1,12 @@
 """This module reads and writes a checkpoint as one file. docs/formats.md describes the layout."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from mtdist.checkpoint.container import open_container, write_container
@@ -13,13 +14,15 @@ from mtdist.config.options import Values, build, collect_options, flatten
 from mtdist.config.sections.model import ModelConfig
 from mtdist.errors import DataError
 from mtdist.model.factory import build_model
+from mtdist.model.pretrained.spec import PretrainedSpec
+from mtdist.model.pretrained.surgery import merge_adapters, merge_corrections
 from mtdist.model.protocol import TranslationModel
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 from mtdist.version import __version__
 
 Tensors = Mapping[str, Tensor]
 
-_MODEL_KIND, _TOKENIZER_KIND = "native", "dictionary"
+_MODEL_KIND, _TOKENIZER_KIND, _PRETRAINED_KIND = "native", "dictionary", "transformers"
 _OPTIMIZER_STATES = ("exp_avg", "exp_avg_sq", "outer_momentum")
 
 
@@ -75,10 +78,22 @@ class Checkpoint:
     weights: Tensors
     """All weights, frozen ones too, by parameter name. A tied matrix is listed once."""
     training: ResumeState | None = None
+    pretrained: PretrainedSpec | None = None
+    """The description of a transformers model. Its shape then replaces that in `model_config`."""
+    base_names: Collection[str] = ()
+    """The weights that never change, which a save folder may store once for all checkpoints."""
 
     def build_model(self) -> TranslationModel:
         """Return the model in evaluation mode. It uses this checkpoint's tensors, not copies."""
-        return build_model(self.model_config, self.tokenizer, self.weights)
+        return build_model(self.model_config, self.tokenizer, self.weights, self.pretrained)
+
+    def merge(self) -> "Checkpoint":
+        """Return the same model without a run, and with any adapters and corrections merged in."""
+        if not (spec := self.pretrained):
+            return replace(self, training=None)
+        weights = merge_adapters(merge_corrections(spec, self.weights))
+        options, merged = replace(self.model_config, lora_rank=0), replace(spec, new_rows=())
+        return Checkpoint(options, self.tokenizer, weights, pretrained=merged)
 
 
 @dataclass(frozen=True)
@@ -98,15 +113,28 @@ class CheckpointSummary:
         return self.stage, self.num_updates
 
 
-def write_checkpoint(checkpoint: Checkpoint, path: Path, options: Values | None = None) -> None:
-    """Write a checkpoint. For one without a resume state, `options` say how it was trained."""
-    write_container(path, *serialize_checkpoint(checkpoint, options))
+def write_checkpoint(
+    checkpoint: Checkpoint, path: Path, options: Values | None = None, base: Path | None = None
+) -> None:
+    """Write a checkpoint. For one without a resume state, `options` say how it was trained.
+
+    `base` is a file beside it that holds the result of `select_base`, which is then left out.
+    """
+    write_container(path, *serialize_checkpoint(checkpoint, options), base)
+
+
+def select_base(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Return the tensors that all checkpoints of a LoRA run share."""
+    return {f"model.{name}": checkpoint.weights[name] for name in checkpoint.base_names}
 
 
 def read_checkpoint(
     path: Path, *, for_training: bool = False, with_weights: bool = True
 ) -> Checkpoint:
-    """Read and verify the model and the tokenizer, and with `for_training` the resume state."""
+    """Read and verify the model and the tokenizer, and with `for_training` the resume state.
+
+    Training copies every tensor at once, so for it they are only mapped from the file.
+    """
     with open_container(path) as file:
         manifest, names = file.manifest, file.tensor_names
         if not for_training:
@@ -115,15 +143,14 @@ def read_checkpoint(
         _require_known_layout(manifest, names, path)
         if not with_weights:
             names = [name for name in names if not name.startswith("model.")]
-        tensors = {name: file.read_tensor(name) for name in names}
+        tensors = {name: file.read_tensor(name, is_mapped=for_training) for name in names}
     return deserialize_checkpoint(manifest, tensors, path)
 
 
 def verify_checkpoint(path: Path) -> CheckpointSummary:
-    """Verify every byte of a run's checkpoint, with one tensor in memory at a time."""
+    """Verify every byte of a run's checkpoint, and of any base that it names."""
     with open_container(path) as file:
-        for name in file.tensor_names:
-            file.read_tensor(name)
+        file.verify()
         return _summarize(file.manifest, file.tensors_digest, path)
 
 
@@ -170,6 +197,9 @@ def serialize_checkpoint(
         "options": options or {},
         "run": None,
     }
+    if spec := checkpoint.pretrained:
+        manifest["model"] |= {"kind": _PRETRAINED_KIND, "pretrained": asdict(spec)}
+        manifest["tokenizer"]["kind"] = _PRETRAINED_KIND
     if state := checkpoint.training:
         tensors |= _add_prefix("optimizer.", state.optimizer)
         score = state.score and asdict(state.score)
@@ -190,16 +220,29 @@ def deserialize_checkpoint(manifest: Values, tensors: Tensors, origin: object) -
     if run := manifest["run"]:
         optimizer, score = _select_prefix("optimizer.", tensors), _parse_score(run)
         training = ResumeState(run["id"], manifest["options"], run["train_state"], optimizer, score)
-    return Checkpoint(build(ModelConfig, manifest["model"]["config"]), tokenizer, weights, training)
+    options, spec = manifest["model"]["config"], _parse_spec(manifest["model"], origin)
+    return Checkpoint(build(ModelConfig, options), tokenizer, weights, training, spec)
+
+
+def _parse_spec(model: Values, origin: object) -> PretrainedSpec | None:
+    if model["kind"] != _PRETRAINED_KIND:
+        return None
+    try:
+        return TypeAdapter(PretrainedSpec).validate_python(model["pretrained"])
+    except ValidationError as error:
+        name = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UnknownFeatureError(origin, f"the model field 'pretrained.{name}'") from None
 
 
 def _require_known_layout(manifest: Values, tensor_names: list[str], path: Path) -> None:
     """Refuse a file that has any part which this version would ignore or misread."""
     model, tokenizer, run = manifest["model"], manifest["tokenizer"], manifest["run"]
-    _require_known("a model of kind", [model["kind"]], [_MODEL_KIND], path)
-    _require_known("a tokenizer of kind", [tokenizer["kind"]], [_TOKENIZER_KIND], path)
+    _require_known("a model of kind", [model["kind"]], [_MODEL_KIND, _PRETRAINED_KIND], path)
+    _require_known(
+        "a tokenizer of kind", [tokenizer["kind"]], [_TOKENIZER_KIND, _PRETRAINED_KIND], path
+    )
     _require_known("the section", manifest, ["model", "tokenizer", "options", "run"], path)
-    _require_known("the model field", model, ["kind", "config"], path)
+    _require_known("the model field", model, ["kind", "config", "pretrained"], path)
     _require_known("the model option", model["config"], collect_options(ModelConfig), path)
     _require_known("the tokenizer field", tokenizer, ["kind", "language_pairs"], path)
     _require_known("the run field", run or {}, ["id", "train_state", "score"], path)

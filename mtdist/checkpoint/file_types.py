@@ -1,6 +1,25 @@
-"""This module tells checkpoints from other files by their first bytes. It imports no torch."""
+"""This module tells checkpoints and pretrained models from other files. It imports no torch."""
 
+import os
+import re
 from pathlib import Path
+
+_HUB_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}")
+_FILE_SUFFIXES = (".pt", ".safetensors", ".bin", ".txt")
+
+
+def is_pretrained(path: Path) -> bool:
+    """Return whether `path` is a Hugging Face folder, or stands for a model on the hub."""
+    return is_hub_name(path) or os.path.isfile(path / "config.json")  # noqa: PTH113
+
+
+def is_hub_name(path: Path) -> bool:
+    """Return whether `path` reads as OWNER/NAME. A mistyped file of the user's is not sent out."""
+    return (
+        bool(_HUB_NAME.fullmatch(str(path)))
+        and path.suffix not in _FILE_SUFFIXES
+        and not os.path.lexists(path.parent)
+    )
 
 
 def is_pickled(path: Path) -> bool:

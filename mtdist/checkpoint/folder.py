@@ -12,16 +12,22 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-from mtdist.checkpoint.container import DamagedCheckpointError
+from mtdist.checkpoint.container import (
+    DamagedCheckpointError,
+    is_intact,
+    name_base,
+    write_container,
+)
 from mtdist.checkpoint.file import (
     Checkpoint,
     CheckpointSummary,
     read_summary,
+    select_base,
     verify_checkpoint,
     write_checkpoint,
 )
 from mtdist.checkpoint.file_types import is_pickled
-from mtdist.checkpoint.names import LAST, LOCK, PREVIOUS, choose_writable_path, is_managed
+from mtdist.checkpoint.names import BEST, LAST, LOCK, PREVIOUS, choose_writable_path, is_managed
 from mtdist.checkpoint.retention import supersedes
 from mtdist.errors import DataError, describe_os_error
 from mtdist.files import PARTIAL_SUFFIX, atomic_file, flush_to_disk
@@ -40,6 +46,7 @@ class SaveFolder:
         self._lock: BinaryIO | None = None
         self._job_id = ""
         self._damaged_names: set[str] = set()
+        self._base: Path | None = None
 
     def get_path(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"
@@ -153,20 +160,26 @@ class SaveFolder:
         *,
         optimizer_only_in_last: bool = False,
     ) -> None:
-        """Save the checkpoint as `checkpoint_last`, and under each of `extra_names`."""
+        """Save the checkpoint as `checkpoint_last`, and under each of `extra_names`.
+
+        Only `checkpoint_best` holds the base of a LoRA run itself, so that it can be copied alone.
+        """
         # Checkpoints in a folder without a last one would be taken for those of another run.
         if extra_names and not self.get_path(LAST).exists():
             self.save(checkpoint, [])
+        base, other = self._store_base(checkpoint) if checkpoint.base_names else None, checkpoint
+        if optimizer_only_in_last and checkpoint.training:
+            other = replace(checkpoint, training=replace(checkpoint.training, optimizer={}))
         # checkpoint_last is replaced last, so a run that resumes from it has all the other files.
         with self.replace_file(LAST) as original:
-            write_checkpoint(checkpoint, original)
+            write_checkpoint(checkpoint, original, base=base)
             for name in extra_names:
+                own_base = None if name == BEST else base
                 with self.replace_file(name) as copy:
-                    if optimizer_only_in_last and checkpoint.training:
-                        training = replace(checkpoint.training, optimizer={})
-                        write_checkpoint(replace(checkpoint, training=training), copy)
-                    else:
+                    if other is checkpoint and own_base == base:
                         shutil.copyfile(original, copy)
+                    else:
+                        write_checkpoint(other, copy, base=own_base)
 
     @contextmanager
     def replace_file(self, name: str) -> Iterator[Path]:
@@ -190,9 +203,20 @@ class SaveFolder:
             link.unlink(missing_ok=True)
             link.symlink_to(path.name)
 
+    def _store_base(self, checkpoint: Checkpoint) -> Path:
+        """Return the file of the frozen weights, which stay the same while this process lives."""
+        if not (self._base and self._base.exists()):
+            tensors = select_base(checkpoint)
+            if not is_intact(path := self.path / name_base(tensors)):
+                with atomic_file(path) as partial:
+                    write_container(partial, {}, tensors)
+            self._base = path
+        return self._base
+
     def _remove_temporary_files(self) -> None:
         """Delete the temporary files, ours and safetensors', of a save that was killed."""
-        ours = [f".{start}*{PARTIAL_SUFFIX}" for start in ("checkpoint", "previous", "config")]
+        starts = ("checkpoint", "previous", "config", "base")
+        ours = [f".{start}*{PARTIAL_SUFFIX}" for start in starts]
         leftovers = [path for pattern in ours for path in self.path.glob(pattern)]
         if leftovers:  # only then can such a file be from one of our saves
             leftovers += self.path.glob(".tmp??????")

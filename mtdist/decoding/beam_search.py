@@ -1,5 +1,6 @@
 """This module runs a batched beam search that finds fairseq's hypotheses. It also samples."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,11 +61,15 @@ def beam_search(
     sources: IdLists,
     config: SearchConfig,
     *,
+    tags: Sequence[int] = (),
     prefixes: IdLists | None = None,
     source_width: int | None = None,
     generator: torch.Generator | None = None,
 ) -> list[list[Hypothesis]]:
     """Return up to `config.beam` hypotheses for each source, best first.
+
+    The decoder first reads the `tags`. As in transformers, they cost nothing but count in the
+    length that divides a score. The hypotheses do not hold them.
 
     The hypotheses start with the `prefixes`. A prefix that is shorter than the others ends its
     sentence. The length limit depends on the longest source, so a caller that splits a batch
@@ -74,12 +79,15 @@ def beam_search(
     device, beam, ids = ensemble.device, config.beam, ensemble.special_ids
     caches = ensemble.start(sources)
     width = source_width or max(map(len, sources))
-    last_step = compute_length_limit(config, width, ensemble.max_target_positions)
+    last_step = compute_length_limit(config, width, ensemble.max_target_positions - len(tags))
     forced = _pad_prefixes(prefixes or [[] for _ in sources], ids.eos, device)
 
     finished: list[list[Hypothesis]] = [[] for _ in sources]
     unfinished = finished.copy()  # the same inner lists, for the sentences still in the batch
     start = torch.full((len(sources), 1, 1), ensemble.decoder_start_id, device=device)
+    for tag in tags:
+        ensemble.step(start.flatten(), caches, config.temperature)
+        start = torch.full_like(start, tag)
     zeros = torch.zeros(start.shape, device=device)
     beams = _Beams(start, zeros, zeros[..., 0])
     for step in range(last_step + 1):
@@ -96,7 +104,7 @@ def beam_search(
         candidates, parents = beams.extend(scores, chosen)
         del scores  # by far the largest tensor, so let the next step reuse its memory
         ends = candidates.tokens[..., -1] == ids.eos
-        _collect_finished(candidates, ends, unfinished, config, reached_limit=is_last_step)
+        _collect_finished(candidates, ends, unfinished, config, len(tags), is_last_step)
 
         candidates.totals.masked_fill_(ends, -torch.inf)
         has_more = candidates.totals.isfinite().any(1).tolist()
@@ -181,6 +189,7 @@ def _collect_finished(
     ends: Tensor,
     found: list[list[Hypothesis]],
     config: SearchConfig,
+    tag_count: int,
     reached_limit: bool,
 ) -> None:
     """Add to `found` the candidates that end here and rank within the beam."""
@@ -190,5 +199,6 @@ def _collect_finished(
     columns = (where[0], ended.tokens[:, 1:], ended.log_probabilities[:, 1:], ended.totals)
     for sentence, tokens, token_scores, total in zip(*(c.tolist() for c in columns), strict=True):
         if len(found[sentence]) < config.beam:
-            score = total if config.unnormalized else total / len(tokens) ** config.lenpen
+            length = len(tokens) + tag_count
+            score = total if config.unnormalized else total / length**config.lenpen
             found[sentence].append(Hypothesis(tokens, token_scores, score, reached_limit))

@@ -72,12 +72,7 @@ def _choose_directions(
     for entry in config.test_file:
         source = entry.source or languages.source_lang
         target = entry.target or languages.target_lang
-        offered = [
-            pair
-            for model in models
-            for pair in model.language_pairs
-            if source in (None, pair.source) and target in (None, pair.target)
-        ]
+        offered = [p for model in models for p in model.tokenizer.list_directions(source, target)]
         if not (found := [LanguagePair(source, target)] if source and target else offered):
             raise ConfigError(f"{entry.path} needs its languages: give -s and -t, or --lang-pairs.")
         directions += found
@@ -103,10 +98,10 @@ def _read_test_sets(
         raise DataError(f"--lang-pairs names {missing[0]}, but no test corpus holds it.")
     unserved = set(held)
     for system in systems:
-        pairs = system.language_pairs if isinstance(system, ModelSystem) else list(held)
-        if held.keys().isdisjoint(pairs):
+        pairs = list(filter(system.translates, held) if isinstance(system, ModelSystem) else held)
+        if isinstance(system, ModelSystem) and not pairs:
             raise DataError(
-                f"{system.name} translates {','.join(map(str, pairs))}, but the test sets are "
+                f"{system.name} translates {system.tokenizer.languages}, but the test sets are "
                 f"{','.join(map(str, held))}. Leave it out, or add a --test-file for it."
             )
         unserved.difference_update(pairs)

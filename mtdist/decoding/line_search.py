@@ -65,7 +65,8 @@ class LineSearch:
         while self._pending:
             batch, self._pending = self._pending, []
             sources, numbers = [s.source for _, s in batch], [number for number, _ in batch]
-            for result in self._searcher.search_segments(sources, numbers):
+            tags = self._segmenter.target_prefix
+            for result in self._searcher.search_segments(sources, numbers, tags):
                 number, segment = batch[result.index]
                 self._unfinished[number] -= 1
                 is_cut = result.hypotheses[0].reached_limit

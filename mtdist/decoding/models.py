@@ -1,5 +1,6 @@
 """This module loads the checkpoints that --path names, as an ensemble on one device."""
 
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from mtdist.text.tokenizer import Tokenizer
 
 _COMPANION_PATTERNS = (
     *("dict*.txt", *SENTENCEPIECE_PATTERNS, *BPE_PATTERNS),
-    *("config*.yaml", "metrics*.jsonl"),
+    *("config*.yaml", "metrics*.jsonl", "base.*.safetensors"),
 )
 
 
@@ -40,8 +41,11 @@ def load_models(path: Path, data_config: DataConfig, device_config: DeviceConfig
     device = pick_device(device_config)
     if device.type == "cpu":
         shorten_spinning_after_import()
-    models = [checkpoint.build_model().to(device, dtype)]
-    models += [load_checkpoint(p, tokenizer).build_model().to(device, dtype) for p in others]
+    checkpoints = chain(
+        [checkpoint.merge()], (load_checkpoint(p, tokenizer).merge() for p in others)
+    )
+    del checkpoint  # which frees the weights from before the merge
+    models = [each.build_model().to(device, dtype) for each in checkpoints]
     return LoadedModels(Ensemble(models), tokenizer, data_bin)
 
 
@@ -69,7 +73,9 @@ def list_model_files(path: Path, data: Path | None, config: TokenizerConfig) -> 
         for pattern in _COMPANION_PATTERNS
         for file in folder.glob(pattern)
     )
-    return [*_split_at_colons(path), *(config.spm_model or config.bpe_codes or ()), *companions]
+    named = _split_at_colons(path)
+    pretrained = (file for folder in named if folder.is_dir() for file in folder.iterdir())
+    return [*named, *pretrained, *(config.spm_model or config.bpe_codes or ()), *companions]
 
 
 def _split_at_colons(path: Path) -> list[Path]:

@@ -78,16 +78,18 @@ class Searcher:
         )
 
     def search_segments(
-        self, segments: list[list[int]], lines: Sequence[int]
+        self, segments: list[list[int]], lines: Sequence[int], tags: Sequence[int] = ()
     ) -> Iterator[SearchResult]:
         """Batch and translate segments, which come from these `lines`. Short ones come out first.
 
-        Each result's index is its segment's. The caller must warn of the length limit.
+        Each result's index is its segment's. The caller must warn of the length limit. `tags`
+        go before every target.
         """
         self._warn_of_unknowns(segments)
         sources = self.truncate(segments, np.fromiter(map(len, segments), np.int32), "line", lines)
         order = draw_order(len(sources), _FAIRSEQ_INTERACTIVE_SEED)
-        return self._search(sources, batch_lines(sources, order, make_batch_limits(self._config)))
+        batches = batch_lines(sources, order, make_batch_limits(self._config))
+        return self._search(sources, batches, tags=tags)
 
     def truncate(
         self,
@@ -121,12 +123,14 @@ class Searcher:
         sources: Sentences,
         batches: Iterable[Indices],
         get_prefix: Callable[[int], Indices] | None = None,
+        tags: Sequence[int] = (),
     ) -> Iterator[SearchResult]:
         def decode(part: Indices, width: int) -> BatchHypotheses:
             return beam_search(
                 self._ensemble,
                 [sources[index] for index in part],
                 self._config.search,
+                tags=tags,
                 prefixes=[*map(get_prefix, part)] if get_prefix else None,
                 source_width=width,
                 generator=self._generator,

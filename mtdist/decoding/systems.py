@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from mtdist.checkpoint.file_types import is_checkpoint
+from mtdist.checkpoint.file_types import is_checkpoint, is_hub_name
 from mtdist.config.commands.evaluate import EvaluationConfig
 from mtdist.config.commands.translate import TranslatorConfig
 from mtdist.config.options import flatten
@@ -19,7 +19,7 @@ from mtdist.errors import ConfigError
 from mtdist.metrics.evaluation_sets import EvaluationSet
 from mtdist.terminal import show_progress_bar
 from mtdist.text.lines import clean_sentence, read_sentences
-from mtdist.text.tokenizer import LanguagePair
+from mtdist.text.tokenizer import LanguagePair, Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +45,10 @@ class ModelSystem:
 
     name: str
     path: Path
-    language_pairs: Sequence[LanguagePair]
+    tokenizer: Tokenizer
 
-    def translates(self, test_set: EvaluationSet) -> bool:
-        return test_set.corpus.languages in self.language_pairs
+    def translates(self, languages: LanguagePair) -> bool:
+        return bool(self.tokenizer.list_directions(*languages))
 
     def translate(
         self, test_sets: Sequence[EvaluationSet], config: TranslatorConfig
@@ -57,7 +57,7 @@ class ModelSystem:
         from mtdist.decoding.translator import Translator
 
         translator = Translator(self.path, **flatten(config))
-        for test_set in filter(self.translates, test_sets):
+        for test_set in (each for each in test_sets if self.translates(each.corpus.languages)):
             logger.info("translating %s with %s", test_set, self.name)
             sources = [source if reference else "" for _, source, reference in test_set.rows]
             with show_progress_bar("translating", len(sources)) as advance:
@@ -96,7 +96,7 @@ def _open_path(name: str, path: Path, config: EvaluationConfig) -> GivenSystem |
     from mtdist.decoding.models import read_model_tokenizer
 
     tokenizer = read_model_tokenizer(path, config.translator.dictionaries)
-    return ModelSystem(name, path, tokenizer.language_pairs)
+    return ModelSystem(name, path, tokenizer)
 
 
 def _names_model(path: Path) -> bool:
@@ -106,6 +106,6 @@ def _names_model(path: Path) -> bool:
         with suppress(OSError):  # reading it as text explains the error
             file = _PATH.validate_python(part)
             # A look into a pipe would use up its first bytes.
-            if file.is_dir() or (file.is_file() and is_checkpoint(file)):
+            if file.is_dir() or is_hub_name(file) or (file.is_file() and is_checkpoint(file)):
                 return True
     return False

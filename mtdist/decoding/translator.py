@@ -14,6 +14,7 @@ from mtdist.decoding.searcher import Searcher
 from mtdist.errors import ConfigError, DataError
 from mtdist.text.input_encoder import InputEncoder
 from mtdist.text.lines import clean_sentence
+from mtdist.text.native_tokenizer import NativeTokenizer
 from mtdist.text.raw.segments import LineSegmenter, compute_segment_limit
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 
@@ -21,9 +22,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Translator:
-    """A Translator translates with a checkpoint, or with an ensemble: "a.pt:b.pt".
+    """A Translator translates with a checkpoint, an ensemble ("a.pt:b.pt") or a pretrained model.
 
     `options` are the decoding flags of `mtdist translate`: `Translator(path, beam=4, cpu=True)`.
+    A pretrained model is a Hugging Face folder, or a name on the hub.
     A fairseq checkpoint takes its dictionaries from `data="data-bin"`, or from beside itself.
     A model with several target languages needs `target_lang`, either here or in each call.
     """
@@ -39,7 +41,11 @@ class Translator:
         models = load_models(path, config.dictionaries, decoding.device)
         self._config, self._tokenizer = config, models.tokenizer
         self._searcher = Searcher(models.ensemble, models.tokenizer.special_ids, decoding)
-        self._encoder = InputEncoder(models.tokenizer, decoding.tokenizer, folders)
+        self._encoder: InputEncoder | None = None  # a pretrained model has only its own subwords
+        if isinstance(models.tokenizer, NativeTokenizer):
+            self._encoder = InputEncoder(models.tokenizer, decoding.tokenizer, folders)
+        else:
+            self._tokenizer = models.tokenizer.with_options(decoding.tokenizer)
         self._max_tokens = compute_segment_limit(
             decoding.search,
             self._searcher.max_source_positions,
@@ -107,7 +113,8 @@ class Translator:
 
         `first_line` numbers the lines for warnings, and `advance` counts the finished lines.
         """
-        segmenter = self._get_segmenter(self._encoder.encode(lines).tokenizer, languages)
+        tokenizer = self._encoder.encode(lines).tokenizer if self._encoder else self._tokenizer
+        segmenter = self._get_segmenter(tokenizer, languages)
         search = LineSearch(self._searcher, segmenter, dict(enumerate(lines, first_line)), advance)
         return search.run(count, sums_scores=self._config.decoding.search.unnormalized)
 

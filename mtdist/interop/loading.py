@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mtdist.checkpoint.file import Checkpoint, read_checkpoint, read_training_options
-from mtdist.checkpoint.file_types import is_pickled
+from mtdist.checkpoint.file_types import is_pickled, is_pretrained
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import Values
 from mtdist.config.sections.data import DataBinConfig
@@ -13,6 +13,8 @@ from mtdist.errors import DataError
 from mtdist.interop.fairseq.dictionaries import Languages
 from mtdist.interop.fairseq.reader import FairseqFile
 from mtdist.interop.fairseq.training_state import ScoreMaker
+from mtdist.interop.huggingface.reader import read_pretrained
+from mtdist.text.native_tokenizer import as_native
 from mtdist.text.tokenizer import Tokenizer
 
 
@@ -31,10 +33,15 @@ def load_checkpoint(
     """
     if is_fairseq_file(path):
         checkpoint = FairseqFile(path).to_checkpoint(tokenizer, path.parent, languages)
+    elif is_pretrained(path):
+        checkpoint = read_pretrained(path)
     else:
         checkpoint = read_checkpoint(path, with_weights=with_weights)
     own = checkpoint.tokenizer
-    if not own.list_directions(*languages):
+    if checkpoint.pretrained:
+        if all(languages):
+            own.choose_direction(*languages)  # which explains a language that the model lacks
+    elif not own.list_directions(*languages):
         raise DataError(
             f"{path} translates {own.languages}. Check --source-lang and --target-lang."
         )
@@ -66,7 +73,7 @@ def load_with_data(
         checkpoint = load_checkpoint(path, languages=languages, with_weights=with_weights)
     if config is None:
         return checkpoint, None
-    own = checkpoint.tokenizer
+    own = as_native(checkpoint.tokenizer)
     # A data-bin has one direction, which must be asked for if the model has several.
     directed = own
     if len(own.language_pairs) > 1:
@@ -93,6 +100,10 @@ def load_for_training(
     if is_fairseq_file(path):
         file = FairseqFile(path)
         return file.to_resumable_checkpoint(config, tokenizer, make_score, with_optimizer)
+    if is_pretrained(path):
+        if not config.is_from_text:
+            raise DataError(f"{path} splits text in its own way, so train it on the text itself.")
+        return read_pretrained(path, is_downloaded=True)
     return read_checkpoint(path, for_training=True)
 
 
@@ -100,7 +111,7 @@ def load_training_options(path: Path) -> Values:
     """Return the options of the run that trained the model, as far as the file stores them."""
     if is_fairseq_file(path):
         return FairseqFile(path).training_options
-    return read_training_options(path)
+    return {} if is_pretrained(path) else read_training_options(path)
 
 
 def is_fairseq_file(path: Path) -> bool:

@@ -29,13 +29,12 @@ class UsageExample:
         """Return the code, after a comment that says how to install its packages."""
         return f"# pip install {' '.join(self.packages)}\n{self.code.strip()}"
 
-    def as_readme(self, directions: Sequence[LanguagePair]) -> str:
+    def as_readme(
+        self, directions: Sequence[LanguagePair], note: str = "Exported by mtdist."
+    ) -> str:
         """Return the content of the export's README.md."""
         title = ", ".join(f"from {source} to {target}" for source, target in directions)
-        return (
-            f"# Translation {title}\n\n"
-            f"Exported by mtdist.\n\n```{self.syntax}\n{self.as_script()}\n```\n"
-        )
+        return f"# Translation {title}\n\n{note}\n\n```{self.syntax}\n{self.as_script()}\n```\n"
 
 
 def format_language_parameter(language_tags: Mapping[str, str]) -> str:

@@ -35,14 +35,14 @@ def _onednn_beats_mkl() -> bool:
     )
 
 
-def _is_eager_cpu(x: Tensor) -> bool:
+def is_eager_cpu(x: Tensor) -> bool:
     """Tell whether `x` is on the CPU outside torch.compile, which writes its own kernels."""
     return x.is_cpu and not torch.compiler.is_compiling()
 
 
 def _should_use_onednn(x: Tensor, outputs: int) -> bool:
     """Tell whether oneDNN is faster at multiplying `x` by a matrix of `outputs` columns."""
-    if not (_is_eager_cpu(x) and x.dtype == torch.float32 and torch.backends.mkldnn.enabled):
+    if not (is_eager_cpu(x) and x.dtype == torch.float32 and torch.backends.mkldnn.enabled):
         return False
     return x.numel() * outputs >= _MIN_ONEDNN_PRODUCT and _onednn_beats_mkl()
 
@@ -104,7 +104,7 @@ def scaled_softmax(scores: Tensor, scale: float, bias: Tensor) -> Tensor:
     """
     batch, rows, columns = scores.shape
     long_row = _LONG_ROW if torch.is_grad_enabled() else _SIMD_FLOATS
-    if not (_is_eager_cpu(scores) and columns < min(batch, long_row)):
+    if not (is_eager_cpu(scores) and columns < min(batch, long_row)):
         return torch.add(bias, scores, alpha=scale).softmax(-1)
     batch_last = _Transpose.apply(scores.flatten(1)).view(rows, columns, batch)
     weights = torch.add(bias.permute(1, 2, 0).contiguous(), batch_last, alpha=scale).softmax(1)
@@ -144,7 +144,7 @@ def _needs_exact_sums(weight: Tensor) -> bool:
     torch does so on the CPU, and over a batch of bf16 rows that loses up to a third of the sum.
     """
     gets_gradient = weight.requires_grad and torch.is_grad_enabled()
-    return gets_gradient and _is_eager_cpu(weight) and weight.dtype != torch.float32
+    return gets_gradient and is_eager_cpu(weight) and weight.dtype != torch.float32
 
 
 class _LayerNormWithExactSums(torch.autograd.Function):
@@ -162,17 +162,45 @@ class _LayerNormWithExactSums(torch.autograd.Function):
         x, weight, mean, inverse_std = ctx.saved_tensors
         x_grad = layer_norm_backward(grad, x, weight, mean, inverse_std)
         weight_grads = F.layer_norm(x, weight.shape, eps=ctx.eps).mul_(grad)
-        return x_grad, weight_grads.sum(0), grad.sum(0), None
+        return x_grad, weight_grads.flatten(0, -2).sum(0), grad.flatten(0, -2).sum(0), None
 
 
 class LayerNorm(nn.LayerNorm):
-    """This layer norm takes [rows, features], and sums its 16-bit gradients in fp32."""
+    """This layer norm sums its 16-bit gradients in fp32."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not _needs_exact_sums(self.weight):
-            return super().forward(x)
+            return nn.LayerNorm.forward(self, x)
         result: Tensor = _LayerNormWithExactSums.apply(x, self.weight, self.bias, self.eps)
         return result
+
+
+class _LookupWithExactSums(torch.autograd.Function):
+    """This function sums only the rows that were read in fp32, since a table may be very large."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ids: Tensor, padding_id: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.shape, ctx.padding_id = table.shape, padding_id
+        return F.embedding(ids, table)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        rows, places = ctx.saved_tensors[0].flatten().unique(return_inverse=True)
+        sums = torch.zeros(len(rows), ctx.shape[1])
+        sums.index_add_(0, places, grad.flatten(0, -2).float())
+        table_grad = grad.new_zeros(ctx.shape).index_copy_(0, rows, sums.to(grad.dtype))
+        if ctx.padding_id is not None:
+            table_grad[ctx.padding_id] = 0
+        return table_grad, None, None
+
+
+def look_up_rows(table: Tensor, ids: Tensor, padding_id: int | None = None) -> Tensor:
+    """Return the embeddings of `ids`. Their 16-bit gradient is summed in fp32."""
+    if not _needs_exact_sums(table):
+        return F.embedding(ids, table, padding_id)
+    result: Tensor = _LookupWithExactSums.apply(table, ids, padding_id)
+    return result
 
 
 class Embedding(nn.Embedding):
@@ -184,13 +212,11 @@ class Embedding(nn.Embedding):
             nn.init.zeros_(self.weight[self.padding_idx])
 
     def forward(self, ids: Tensor) -> Tensor:
-        if not _needs_exact_sums(self.weight):
-            return super().forward(ids)
-        return F.embedding(ids, self.weight.float(), self.padding_idx).to(self.weight.dtype)
+        return look_up_rows(self.weight, ids, self.padding_idx)
 
 
 class Dropout(nn.Module):
-    """This dropout draws from the default generator, which activation checkpointing replays."""
+    """This module applies `apply_dropout` in training."""
 
     def __init__(self, probability: float) -> None:
         super().__init__()
@@ -201,19 +227,25 @@ class Dropout(nn.Module):
         return self.probability if self.training else 0.0
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.active_probability:
-            return x
-        return x * self._draw_scaled_mask(x) if _is_eager_cpu(x) else F.dropout(x, self.probability)
+        return apply_dropout(x, self.active_probability)
 
-    def _draw_scaled_mask(self, x: Tensor) -> Tensor:
-        # torch draws once for each element. One 64-bit draw for four elements is far faster.
-        generator = np.random.SFC64(int(torch.randint(2**63 - 1, ())))
-        draws = generator.random_raw(-(-x.numel() // 4)).view(np.int16)
-        levels = torch.from_numpy(draws)[: x.numel()].view(x.shape)
-        threshold = max(1, int(self.probability * 2**16)) - 2**15
-        # 1 from the threshold up, else 0. A comparison would go through bool, which is slow.
-        keep = levels.clamp_(threshold - 1, threshold).sub_(threshold - 1)
-        scale = x.new_tensor(1 / (1 - self.probability))
-        if x.element_size() == keep.element_size():  # 0 or 1 times the scale's bits needs no cast
-            return keep.mul_(scale.view(keep.dtype)).view(x.dtype)
-        return keep.to(x.dtype).mul_(scale)
+
+def apply_dropout(x: Tensor, probability: float) -> Tensor:
+    """Apply dropout from the default generator, which activation checkpointing replays."""
+    if not probability:
+        return x
+    return x * _draw_scaled_mask(x, probability) if is_eager_cpu(x) else F.dropout(x, probability)
+
+
+def _draw_scaled_mask(x: Tensor, probability: float) -> Tensor:
+    # torch draws once for each element. One 64-bit draw for four elements is far faster.
+    generator = np.random.SFC64(int(torch.randint(2**63 - 1, ())))
+    draws = generator.random_raw(-(-x.numel() // 4)).view(np.int16)
+    levels = torch.from_numpy(draws)[: x.numel()].view(x.shape)
+    threshold = max(1, int(probability * 2**16)) - 2**15
+    # 1 from the threshold up, else 0. A comparison would go through bool, which is slow.
+    keep = levels.clamp_(threshold - 1, threshold).sub_(threshold - 1)
+    scale = x.new_tensor(1 / (1 - probability))
+    if x.element_size() == keep.element_size():  # 0 or 1 times the scale's bits needs no cast
+        return keep.mul_(scale.view(keep.dtype)).view(x.dtype)
+    return keep.to(x.dtype).mul_(scale)

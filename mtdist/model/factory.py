@@ -1,29 +1,53 @@
 """This module is the one place that turns a model's options into a model."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mtdist.config.sections.model import ModelConfig
 from mtdist.model.native.transformer import Transformer
+from mtdist.model.pretrained.spec import PretrainedSpec, require_library
 from mtdist.model.protocol import TranslationModel
+from mtdist.text.pretrained.tokenizer import PretrainedTokenizer
 from mtdist.text.tokenizer import Tokenizer
 
 
 def build_model(
-    config: ModelConfig, tokenizer: Tokenizer, weights: Mapping[str, Tensor] | None = None
+    config: ModelConfig,
+    tokenizer: Tokenizer,
+    weights: Mapping[str, Tensor] | None = None,
+    pretrained: PretrainedSpec | None = None,
 ) -> TranslationModel:
     """Build a model with random weights, in training mode.
 
-    Given `weights` by parameter name, the model uses those tensors without copying them, and is
-    in evaluation mode.
+    Given `weights` by name, the model uses those tensors without copying them, and is in
+    evaluation mode. A `pretrained` model must be given its weights.
     """
+    if pretrained:
+        require_library("transformers")
+        from mtdist.model.pretrained.model import PretrainedModel  # an extra, and a slow import
+
+        assert weights
+        assert isinstance(tokenizer, PretrainedTokenizer)
+        return PretrainedModel(pretrained, config, tokenizer, weights).eval()
     if weights is None:
         return Transformer(config, tokenizer.source_size, tokenizer.target_size)
-    # Drawing weights that are then replaced must not disturb the caller's random numbers.
-    with torch.random.fork_rng(devices=[]):
+    with _SkipInitialization():
         model = build_model(config, tokenizer)
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.named_weights().items():
         parameter.data = weights[name]
     return model.eval()
+
+
+class _SkipInitialization(torch.overrides.TorchFunctionMode):
+    """In this mode no random weights are drawn, so new modules leave their memory untouched."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(function, "__name__", "") in ("uniform_", "normal_", "kaiming_uniform_"):
+            return args[0] if args else kwargs["tensor"]
+        return function(*args, **kwargs)

@@ -17,6 +17,7 @@ ROW_MULTIPLE = 64
 # A chunk has as many logits as stay in a CPU's cache, or as keep a GPU busy.
 _CPU_CHUNK_LOGITS = 2**22
 _GPU_CHUNK_LOGITS = 2**26
+_SUMMED_ROWS = 2**13
 
 
 class Loss(NamedTuple):
@@ -26,6 +27,13 @@ class Loss(NamedTuple):
     nll: Tensor
 
 
+class RowCorrections(NamedTuple):
+    """These `rows` are added to those of the output matrix at `ids`, and get their own gradient."""
+
+    ids: Tensor
+    rows: Tensor
+
+
 def compute_output_loss(
     hidden: Tensor,
     weight: Tensor,
@@ -33,8 +41,11 @@ def compute_output_loss(
     smoothing: float,
     gradient_scale: float = 1.0,
     rdrop_alpha: float = 0.0,
+    *,
+    bias: Tensor | None = None,
+    corrections: RowCorrections | None = None,
 ) -> Loss:
-    """Return the loss of the logits `hidden @ weight.T`.
+    """Return the loss of the logits `hidden @ weight.T + bias`. The bias gets no gradient.
 
     `hidden` is [rows, width], `weight` is [vocabulary, width], and `target` is [tokens]. Rows
     beyond the tokens are padding, up to the next multiple of `ROW_MULTIPLE` at most.
@@ -48,20 +59,28 @@ def compute_output_loss(
     if rdrop_alpha:
         hidden, target = (interleave_copies(rows, len(target)) for rows in (hidden, target))
     needs_grads = (torch.is_grad_enabled() and x.requires_grad for x in (hidden, weight))
-    smoothed, nll = _OutputLoss.apply(
-        hidden, weight, target, smoothing, gradient_scale, rdrop_alpha, *needs_grads
+    columns, offsets = (
+        (corrections.ids, hidden @ corrections.rows.T) if corrections else (None,) * 2
     )
+    settings = smoothing, gradient_scale, rdrop_alpha, *needs_grads
+    smoothed, nll = _OutputLoss.apply(hidden, weight, offsets, columns, bias, target, *settings)
     return Loss(smoothed / 2, nll / 2) if rdrop_alpha else Loss(smoothed, nll)
 
 
 class _OutputLoss(torch.autograd.Function):
-    """This function computes the gradients during forward, and only scales them in backward."""
+    """This function computes the gradients during forward, and only scales them in backward.
+
+    `offsets` is [rows, columns], and is added to those `columns` of the logits.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        offsets: Tensor | None,
+        columns: Tensor | None,
+        bias: Tensor | None,
         target: Tensor,
         smoothing: float,
         gradient_scale: float,
@@ -78,16 +97,23 @@ class _OutputLoss(torch.autograd.Function):
         chunk_logits = _CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS
         chunk_rows = max(1, chunk_logits // vocabulary // ROW_MULTIPLE) * ROW_MULTIPLE
         hidden_sum = hidden[: len(target)].sum(0, dtype=torch.float32)
-        weight_sum = weight.sum(0, dtype=torch.float32)
+        # A CPU would copy the whole matrix to fp32 for one sum.
+        partial_sums = [part.sum(0, dtype=torch.float32) for part in weight.split(_SUMMED_ROWS)]
+        weight_sum = torch.stack(partial_sums).sum(0)
         row_starts = torch.arange(0, chunk_rows * vocabulary, vocabulary, device=hidden.device)
 
         target_logits, target_probabilities, divergences, hidden_grads = [], [], [], []
+        offset_chunks, offset_grads = iter(() if offsets is None else offsets.split(chunk_rows)), []
         # The chunks leave `uniform_mass` out. Its part in both gradients follows from the sums.
         if needs_weight_grad:
             weight_grad = (hidden_sum * (-uniform_mass * gradient_scale)).repeat(vocabulary, 1)
         for rows, labels in zip(hidden.split(chunk_rows), target.split(chunk_rows), strict=True):
             label_indices = row_starts[: len(labels)] + labels
             logits = matmul(rows, weight.T)
+            if bias is not None:
+                logits += bias
+            if columns is not None:
+                logits[:, columns] += next(offset_chunks)
             probabilities = logits.softmax(-1, dtype=softmax_dtype)
             target_logits.append(logits.take(label_indices))
             target_probabilities.append(probabilities.take(label_indices))
@@ -105,15 +131,20 @@ class _OutputLoss(torch.autograd.Function):
                 grad = probabilities.to(hidden.dtype)
             if needs_hidden_grad:
                 hidden_grads.append(matmul(grad, weight))
+                offset_grads += [] if columns is None else [grad[:, columns]]
             if needs_weight_grad:
                 weight_grad += matmul(grad.T, rows)
         if needs_hidden_grad:
             hidden_grad = torch.cat(hidden_grads)
             uniform_grad = weight_sum * (uniform_mass * gradient_scale)
             hidden_grad[: len(target)] -= uniform_grad.to(hidden.dtype)
+        if offset_grads:
+            offset_grad = torch.cat(offset_grads)
+            offset_grad[: len(target)] -= uniform_mass * gradient_scale
         ctx.save_for_backward(
             hidden_grad if needs_hidden_grad else None,
             weight_grad.to(weight.dtype) if needs_weight_grad else None,
+            offset_grad if offset_grads else None,
         )
 
         # The floor caps a token's reported loss at 87 nats, and leaves the gradients alone.
@@ -123,6 +154,10 @@ class _OutputLoss(torch.autograd.Function):
         # logits, and that sum is linear in the inputs: no further pass over the logits is needed.
         normalisers = nll + torch.cat(target_logits).sum(dtype=torch.float32)
         logit_sum = hidden_sum @ weight_sum
+        if bias is not None:
+            logit_sum += len(target) * bias.sum(dtype=torch.float32)
+        if offsets is not None:
+            logit_sum += offsets[: len(target)].sum(dtype=torch.float32)
         smoothed = target_mass * nll + uniform_mass * (vocabulary * normalisers - logit_sum)
         ctx.mark_non_differentiable(nll)
         return sum(divergences, smoothed), nll
@@ -130,4 +165,4 @@ class _OutputLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grads = (None if saved is None else saved * grad for saved in ctx.saved_tensors)
-        return *grads, None, None, None, None, None, None
+        return *grads, *[None] * 8

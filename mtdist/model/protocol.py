@@ -28,10 +28,16 @@ class TranslationModel(nn.Module, ABC):
     """The token that the decoder reads before it has written anything."""
     max_source_positions: int
     max_target_positions: int
+    is_pretrained = False
+    """Whether this is a transformers model, which can take adapters."""
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def named_weights(self) -> dict[str, nn.Parameter]:
+        """Return the parameters by the names that checkpoints store. A tied one is listed once."""
+        return dict(self.named_parameters())
 
     @abstractmethod
     def make_batch(

@@ -12,7 +12,7 @@ from mtdist.text.directions import list_language_tags
 from mtdist.text.moses import MosesTokenizer
 from mtdist.text.pipeline import TextPipeline
 from mtdist.text.subwords.marks import SENTENCEPIECE
-from mtdist.text.subwords.sentencepiece import SentencePieceModel
+from mtdist.text.subwords.sentencepiece import SentencePieceModel, SentencePieceSegmenter
 from mtdist.text.tokenizer import SIDES, LanguagePair, Side, SpecialIds, Tokenizer
 
 _INPUT_UNIT_FILE = "input_unit"
@@ -60,6 +60,18 @@ class NativeTokenizer(Tokenizer):
     def get_source_prefix(self, languages: LanguagePair) -> list[int]:
         tags = list_language_tags(self.language_pairs)
         return self.source.dictionary.encode([tags[languages.target]])[:-1] if tags else []
+
+    def is_raw_text(self, line: str) -> bool:
+        reads_raw_text = self.source.sentencepiece or self.source.moses
+        return bool(reads_raw_text and not self.source.is_segmented([line]))
+
+    def is_whole_word(self, word: str) -> bool:
+        subwords = self.source.segmenter
+        return isinstance(subwords, SentencePieceSegmenter) and word in subwords.tags
+
+    @property
+    def has_subword_model(self) -> bool:
+        return self.source.sentencepiece is not None
 
     def encode_targets(self, sentences: Sequence[str]) -> list[list[int]]:
         return self.target.encode(sentences)
@@ -181,7 +193,10 @@ class NativeTokenizer(Tokenizer):
 def as_native(tokenizer: Tokenizer) -> NativeTokenizer:
     """Return `tokenizer` for code that needs its dictionaries, and refuse any other kind."""
     if not isinstance(tokenizer, NativeTokenizer):
-        raise DataError(f"The {tokenizer.languages} tokenizer has no fairseq dictionaries.")
+        raise DataError(
+            "A pretrained model has no fairseq dictionaries, so it works with no data-bin and no "
+            "model that has them.\nGive it text: train, translate and evaluate take that."
+        )
     return tokenizer
 
 

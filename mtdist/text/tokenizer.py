@@ -73,6 +73,23 @@ class Tokenizer(ABC):
         """Return the ids that go before a source from `encode`, to ask for this direction."""
         return []
 
+    def get_target_prefix(self, languages: LanguagePair) -> list[int]:
+        """Return the ids that go before a target. A search is given them, and does not choose."""
+        return []
+
+    def is_raw_text(self, line: str) -> bool:
+        """Return whether a line is as people write, and not in words or subwords already."""
+        return True
+
+    def is_whole_word(self, word: str) -> bool:
+        """Return whether the subword model was told never to split this word."""
+        return False
+
+    @property
+    def has_subword_model(self) -> bool:
+        """Whether the tokenizer splits words by a model of its own, which knows their cases."""
+        return True
+
     @abstractmethod
     def encode_targets(self, sentences: Sequence[str]) -> list[list[int]]:
         """Return the ids of target sentences. Each list ends with the end-of-sentence id."""
@@ -129,9 +146,12 @@ class Tokenizer(ABC):
         language_pairs: Sequence[LanguagePair], files: Mapping[str, bytes], origin: object
     ) -> "Tokenizer":
         """Rebuild a tokenizer from the result of `to_files`. Errors name `origin`."""
-        from mtdist.text.native_tokenizer import parse_native_tokenizer  # it imports this module
+        # Both of these import this module.
+        from mtdist.text.native_tokenizer import parse_native_tokenizer
+        from mtdist.text.pretrained.tokenizer import DESCRIPTION_FILE, parse_pretrained_tokenizer
 
-        return parse_native_tokenizer(language_pairs, files, origin)
+        parse = parse_pretrained_tokenizer if DESCRIPTION_FILE in files else parse_native_tokenizer
+        return parse(language_pairs, files, origin)
 
     def list_directions(
         self, source_lang: str | None, target_lang: str | None

@@ -55,8 +55,8 @@ def build_trainer(
     start = find_starting_point(data, folder, group, supervisor)
     config = data.config = replace(data.config, model=start.model)
     data.log_vocabularies_and_validation()
-    state = ModelState(config, start, device, DTYPES[precision], group)
     is_restored, is_resumed = start.is_restored, start.is_resumed
+    state = ModelState(config, start, device, DTYPES[precision], group)
     del start  # which frees its copy of every tensor
     if is_resumed:
         supervisor.send(Resumed())

@@ -12,11 +12,12 @@ from mtdist.config.options import flatten_shared
 from mtdist.errors import ConfigError
 from mtdist.model.factory import build_model
 from mtdist.model.protocol import TranslationModel
+from mtdist.training.memory_need import require_room
 from mtdist.training.optim.adam import Adam
 from mtdist.training.optim.muon import Muon
 from mtdist.training.optim.outer import OuterOptimizer
 from mtdist.training.parallel.parallelize import parallelize
-from mtdist.training.parallel.parameters import FlatParameters
+from mtdist.training.parallel.parameters import FlatParameters, Parameters
 from mtdist.training.saving.starting import StartingPoint
 
 logger = logging.getLogger(__name__)
@@ -35,29 +36,15 @@ class ModelState:
     ) -> None:
         self._config, self.tokenizer = config, start.tokenizer
         self.run_id, self.train_state = start.run_id, start.train_state
-        torch.manual_seed(config.optimization.seed)
-        model = build_model(config.model, start.tokenizer)
-        model.freeze(config.optimization.freeze or ())
+        self._pretrained, saving = start.pretrained, config.checkpoints
+        model = _build_starting_model(config, start, group)
+        require_room(model, config, device, dtype, group.world_size)
+        scratch = saving.save_dir if saving.save_dir.is_dir() and not saving.no_save else None
         parameters, self.gradients = parallelize(
-            model, config.parallel, config.link, device, dtype, group
+            model, config.parallel, config.link, device, dtype, group, scratch
         )
         self.parameters = parameters
-        if parts := config.optimization.freeze:
-            counts = f"{parameters.trainable_size:,} of {parameters.size:,}"
-            logger.info("--freeze %s: training %s parameters", ",".join(parts), counts)
-            if not start.weights:
-                logger.warning(
-                    "--freeze keeps random weights, since this run starts from scratch. To start "
-                    "from a trained model, use --finetune-from-model and a new --save-dir."
-                )
-
-        if start.weights:
-            parameters.load_weights(start.weights)
-        else:
-            # One seed gives slightly different numbers on different CPUs.
-            for vector in parameters.replicas:
-                group.broadcast(vector, source=0)
-            parameters.copy_masters_to_model()
+        _log_trainable_share(config, parameters)
 
         if config.optimization.optimizer == "muon":
             assert isinstance(parameters, FlatParameters)
@@ -85,7 +72,8 @@ class ModelState:
         parameters = self.parameters
         if not parameters.is_sharded:
             return parameters.model
-        model = build_model(self._config.model, self.tokenizer, parameters.gather_weights())
+        weights = parameters.gather_weights()
+        model = build_model(self._config.model, self.tokenizer, weights, self._pretrained)
         return model.to(parameters.device, parameters.dtype)
 
     def snapshot(self, score: Score | None, *, keep: bool) -> Checkpoint:
@@ -97,17 +85,20 @@ class ModelState:
         moments = {
             f"{kind}.{name}": whole
             for kind, tensors in self._moments.items()
+            if self.train_state.num_updates  # until then they are zeros
             for name, whole in self.parameters.gather(tensors, keep=keep).items()
         }
         options = flatten_shared(self._config)
         if choices := self._config.preparation.choices:
             options["choices"] = choices
         training = self.train_state.to_resume_state(self.run_id, options, moments, score)
-        return Checkpoint(self._config.model, self.tokenizer, weights, training)
+        model = self._config.model
+        base_names = self.parameters.frozen_names if model.lora_rank else ()
+        return Checkpoint(model, self.tokenizer, weights, training, self._pretrained, base_names)
 
     def _load_moments(self, stored: Tensors) -> None:
         """Load each kind of moment that is stored. The moments of frozen weights are ignored."""
-        names = self.parameters.trainable_names
+        names = self.parameters.trainable
         for kind, tensors in self._moments.items():
             if not any(key.startswith(f"{kind}.") for key in stored):
                 continue
@@ -123,3 +114,32 @@ class ModelState:
                     "--finetune-from-model and another --save-dir."
                 )
             self.parameters.fill(tensors, {name: stored[f"{kind}.{name}"] for name in names})
+
+
+def _build_starting_model(
+    config: TrainConfig, start: StartingPoint, group: Group
+) -> TranslationModel:
+    """Return the same model on every rank. It takes the weights away from `start`."""
+    torch.manual_seed(config.optimization.seed)
+    weights, start.weights = start.weights, {}  # so that each is freed once it is on the device
+    model = build_model(config.model, start.tokenizer, weights or None, start.pretrained).train()
+    model.freeze(config.optimization.freeze or ())
+    if not weights:
+        for parameter in model.parameters():  # one seed gives other numbers on another CPU
+            group.broadcast(parameter.data, source=0)
+        if config.optimization.freeze:
+            logger.warning(
+                "--freeze keeps random weights, since this run starts from scratch. To start "
+                "from a trained model, use --finetune-from-model and a new --save-dir."
+            )
+    return model
+
+
+def _log_trainable_share(config: TrainConfig, parameters: Parameters) -> None:
+    parts, rank = config.optimization.freeze, config.model.lora_rank
+    flags = [f"--lora-rank {rank}"] * bool(rank) + [f"--freeze {','.join(parts or ())}"] * bool(
+        parts
+    )
+    if flags:
+        counts = f"{parameters.trainable_size:,} of {parameters.size:,}"
+        logger.info("%s: training %s parameters", " ".join(flags), counts)

@@ -125,6 +125,8 @@ class TrainState:
     """The highest validation BLEU so far, even if another metric decides `best`."""
     latest_scores: Scores = field(default_factory=dict)
     """The scores of the latest validation. They are a checkpoint's own if it has a score."""
+    initial_scores: Scores = field(default_factory=dict)
+    """The scores before the first update, in a run from text that fine-tunes a model."""
     score_resets: int = 0
     """The number of times that the best score was reset. It is part of each comparison key."""
     plateau_scheduler: PlateauState = field(default_factory=PlateauState)
@@ -200,7 +202,7 @@ class TrainState:
             self.plateau_scheduler = PlateauState()
         if "optimizer" in parts or "meters" in parts:
             self.best, self.best_bleu, self.score_resets = None, None, self.score_resets + 1
-            self.latest_scores = {}
+            self.latest_scores, self.initial_scores = {}, {}
         if "meters" in parts:
             self.default_warmup.began_at -= self.seconds
             self.seconds, self.epoch_totals = 0.0, StepStats()

@@ -92,6 +92,7 @@ class Trainer:
         micro_batches = train_state.plan.make_micro_batches(corpus, epoch)
         if corpus is not self._current_corpus:
             self._begin_corpus(corpus, micro_batches)
+            self._validate_starting_model()
         per_update = self.config.count_micro_batches_per_update(epoch)
         updates_in_epoch = math.ceil(len(micro_batches) / per_update)
         logger.info("begin training epoch %d", epoch)
@@ -137,6 +138,18 @@ class Trainer:
                     self.config, self._train_state, tokens, self.validator.search_seconds
                 )
         self._current_corpus = corpus
+
+    def _validate_starting_model(self) -> None:
+        """Score and save a model that is fine-tuned on text, so that the best is never worse."""
+        train_state = self._train_state
+        is_finetuning = any(request.file for request in train_state.restores)
+        is_untouched = not (train_state.num_updates or train_state.best)
+        if is_finetuning and is_untouched and self.data.valid and self.config.is_from_text:
+            logger.info("validating the model before the first update")
+            with self.monitor.show_activity("validating"):
+                weights = self._validate()
+            train_state.initial_scores = train_state.latest_scores
+            self._save(train_state.epoch, (), weights)
 
     def _run_due_actions(self, due: DueActions, signals: ControlSignals) -> None:
         """Validate, end the epoch, save and end the attempt, each only if it is due."""

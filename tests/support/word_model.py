@@ -134,7 +134,7 @@ class WordModel(TranslationModel):
         return x * self.rare_scale if has_rare_word else x
 
 
-def build_word_model(config, tokenizer, weights=None):
+def build_word_model(config, tokenizer, weights=None, pretrained=None):
     """Stand in for `build_model`."""
     model = WordModel(tokenizer.special_ids)
     if weights is not None:

@@ -95,7 +95,7 @@ def _train(group, word_model=False, is_fresh=False, drifts=False, dtype=torch.fl
         "weights": dict(checkpoint.weights),
         "computing weights": {name: p.detach().clone() for name, p in model.named_parameters()},
         "moments": dict(checkpoint.training.optimizer),
-        "trainable": state.parameters.trainable_names,
+        "trainable": list(state.parameters.trainable),
         "norms": norms,
         "graphs": counters["stats"].pop("unique_graphs", 0),
         "reduced elements": sum(call.args[0].numel() for call in reduce.call_args_list),

@@ -103,7 +103,8 @@ class TorchGroup(Group):
         with wrap_backend_errors():
             staged = tensor.to(self.transport_device)
             dist.broadcast(staged, source)
-            tensor.copy_(staged)
+            if self.rank != source:  # the source's tensor may be mapped from a file
+                tensor.copy_(staged)
 
     def start_all_gather(self, full: Tensor, shard: Tensor) -> Callable[[], None]:
         with wrap_backend_errors():

@@ -14,10 +14,10 @@ from mtdist.errors import ConfigError
 @omit("task", "bpe_separator", "remove_bpe")
 @section
 class ExportConfig(DataConfig, CheckpointPathConfig):
-    """Convert a checkpoint, with its tokenizer, for CTranslate2, Hugging Face or fairseq."""
+    """Convert a checkpoint, with its tokenizer, for CTranslate2, Hugging Face, PEFT or fairseq."""
 
-    to: Literal["ctranslate2", "huggingface", "fairseq"]
-    """The library that will load the model."""
+    to: Literal["ctranslate2", "huggingface", "peft", "fairseq"]
+    """The library that will load the model. peft writes only the adapters of a LoRA run."""
     output: Annotated[UserPath, Flag(aliases=("-o",))]
     """The folder to write. It must be new or empty."""
     quantization: Literal["int8", "int8_float16", "float16", "float32"] = "float32"

@@ -17,7 +17,8 @@ class CheckpointPathConfig:
     """Trained model."""
 
     path: UserPath
-    """The checkpoint to load, which mtdist or fairseq wrote."""
+    """The checkpoint to load, which mtdist or fairseq wrote. translate and export also take a
+    Hugging Face folder, or a name on the hub."""
 
 
 @section
@@ -69,8 +70,9 @@ class RestoreConfig:
     """Continue training from this checkpoint, which mtdist or fairseq wrote, even if the save
     folder already holds a run."""
     finetune_from_model: Annotated[UserPath | None, PER_NODE] = None
-    """Start a new run from the weights of this checkpoint. It is the same as --restore-file with
-    all four --reset-* flags."""
+    """Start a new run from this checkpoint, Hugging Face folder, or model on the hub, such as
+    facebook/nllb-200-distilled-600M. It is the same as --restore-file with all four --reset-*
+    flags."""
     continue_once: Annotated[UserPath | None, PER_NODE] = None
     """Like --restore-file, but only if the save folder has no checkpoint to resume from."""
     reset_optimizer: Annotated[bool, PER_NODE] = False

@@ -98,6 +98,9 @@ class CorporaConfig:
     lang_pairs: LanguagePairs | None = None
     """Train one model for these directions, such as en-de,en-fr. Each corpus supplies those that
     it holds."""
+    add_languages: CommaList[Text] | None = None
+    """Teach a pretrained model these languages of the corpus, for which it has no code. Each gets
+    a new tag, where the model uses tags."""
     sampling_temperature: Annotated[float, Field(ge=1, le=1000)] = 1.0
     """Repeat the smaller corpora, so that each corpus is read in proportion to its size to the
     power of 1/X. Each language pair counts as a corpus of its own."""

@@ -1,4 +1,4 @@
-"""These options set the shape of the native transformer."""
+"""These options set the shape of the native transformer, and adapt a pretrained one."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -12,6 +12,11 @@ from mtdist.errors import ConfigError
 Layers = Annotated[int, Field(gt=0, le=1000)]
 Width = Annotated[int, Field(ge=4)]
 Positions = Annotated[int, Field(ge=2, le=2**20)]
+
+LORA_NEEDS_PRETRAINED = (
+    "--lora-rank is for a pretrained model. Name a Hugging Face folder, or a model on the hub, "
+    "with --finetune-from-model."
+)
 
 _NON_SHAPE_OPTIONS = {"arch", "dropout", "attention_dropout", "activation_dropout"}
 
@@ -84,6 +89,9 @@ class ModelConfig:
     """The longest source sentence, in tokens. Training leaves out pairs with a longer one."""
     max_target_positions: Positions = 1024
     """The longest target sentence, in tokens. Training leaves out pairs with a longer one."""
+    lora_rank: Annotated[int, Field(ge=0, le=1024)] = 0
+    """Train only LoRA adapters of this rank, such as 16, and keep the pretrained model frozen. It
+    needs far less memory and traffic. 0 trains the model itself."""
 
     def __post_init__(self) -> None:
         for side, shape in (("encoder", self.encoder), ("decoder", self.decoder)):

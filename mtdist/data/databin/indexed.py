@@ -65,7 +65,8 @@ def open_indexed(prefix: Path, coding: TokenCoding) -> Iterator[Callable[[Block]
 class IndexedSentences(Sentences):
     """This sequence memory-maps `prefix.idx` and `prefix.bin`, and checks them when it opens."""
 
-    def __init__(self, prefix: Path, dictionary_size: int) -> None:
+    def __init__(self, prefix: Path, dictionary_size: int, eos: int = EOS) -> None:
+        self._eos = eos
         self.prefix = prefix
         self.files = locate_indexed_files(prefix)
         self._versions = [*map(_read_version, self.files)]
@@ -135,7 +136,7 @@ class IndexedSentences(Sentences):
             iter_chunks(self._offsets), iter_chunks(self.lengths), strict=True
         ):
             last_ids = self._tokens[offsets // self._offset_unit + lengths - 1]
-            if (last_ids != EOS + self._first_id).any():
+            if (last_ids != self._eos + self._first_id).any():
                 raise self._explain_damage(
                     "the sentences in the .bin do not end where the .idx says"
                 )

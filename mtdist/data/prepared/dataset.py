@@ -54,16 +54,17 @@ class PreparedDataset(Dataset):
         self._id_files = [self._ids.counts_file]
         for index, part in enumerate(training):
             noisy_pairs = counts[index].noisy_pairs
-            noise_repeats = config.noise_share * repeats[index] * sizes[index] / noisy_pairs
+            noise_repeats = config.noise_share * repeats[index] * sizes[index] / (noisy_pairs or 1)
             for name, size, count in (
                 ("train", sizes[index], repeats[index]),
                 ("noise", noisy_pairs, noise_repeats),
             ):
-                source, target = self._open_sides(index, is_noisy=name == "noise")
-                if count:
+                if size and count:
+                    source, target = self._open_sides(index, is_noisy=name == "noise")
                     prefix = self.tokenizer.get_source_prefix(part.languages)
                     sources.append(PrefixedSentences(prefix, source) if prefix else source)
-                    targets.append(target)
+                    tags = self.tokenizer.get_target_prefix(part.languages)
+                    targets.append(PrefixedSentences(tags, target) if tags else target)
                     parts.append(CorpusPart(name, part.languages, size, part.name, count))
         sides = ConcatenatedSentences(sources), ConcatenatedSentences(targets)
         return ParallelCorpus("train", *sides, tuple(parts), self.shard_locations[0])
@@ -90,6 +91,7 @@ class PreparedDataset(Dataset):
             IndexedSentences(
                 locate_ids(self._ids_folder, index, side, is_noisy=is_noisy),
                 len(self.tokenizer.list_tokens(side)),
+                self.tokenizer.special_ids.eos,
             )
             for side in SIDES
         ]
@@ -97,18 +99,19 @@ class PreparedDataset(Dataset):
         return sides
 
     def _encode_set(self, judging: JudgingSet) -> ParallelCorpus:
-        sources, parts, is_seen = list[list[int]](), [], np.zeros(judging.size, bool)
+        sources, targets = list[list[int]](), list[list[int]]()
+        parts, is_seen = [], np.zeros(judging.size, bool)
         for part in judging.parts:
             is_seen[[len(sources) + index for index in part.seen]] = True
             prefix = self.tokenizer.get_source_prefix(part.languages)
             sources += [prefix + ids for ids in self.tokenizer.encode(part.sources)]
+            tags = self.tokenizer.get_target_prefix(part.languages)
+            targets += [tags + ids for ids in self.tokenizer.encode_targets(part.references)]
             parts.append(CorpusPart(judging.name, part.languages, len(part.sources), "text"))
         text = RawText(
             [line for part in judging.parts for line in part.sources],
             [line for part in judging.parts for line in part.references],
             is_seen,
         )
-        targets = SentencesInMemory(self.tokenizer.encode_targets(text.references))
-        return ParallelCorpus(
-            judging.name, SentencesInMemory(sources), targets, tuple(parts), judging.name, text
-        )
+        sides = SentencesInMemory(sources), SentencesInMemory(targets)
+        return ParallelCorpus(judging.name, *sides, tuple(parts), judging.name, text)

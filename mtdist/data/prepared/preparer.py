@@ -43,9 +43,15 @@ class PreparedData(NamedTuple):
 
 
 class Preparer:
-    """A preparer opens and surveys a run's corpora. `scratch` holds its temporary files."""
+    """A preparer opens and surveys a run's corpora. `scratch` holds its temporary files.
 
-    def __init__(self, config: TrainConfig, scratch: ExitStack) -> None:
+    With `judges_any_direction`, validation and test sets may have directions that are not trained.
+    """
+
+    def __init__(
+        self, config: TrainConfig, scratch: ExitStack, *, judges_any_direction: bool = False
+    ) -> None:
+        self._judges_any_direction = judges_any_direction
         self._config, self._cache = config, Cache(config.text.cache.folder)
         self._cache.prune()
         text = config.text
@@ -72,6 +78,11 @@ class Preparer:
         for corpus, rows in () if text.no_alignment_check else self._judging_parts:
             require_unswapped(corpus, rows, known)
 
+    @property
+    def judged_directions(self) -> set[LanguagePair]:
+        """The directions of the validation and test files."""
+        return {corpus.languages for corpus, _ in self._judging_parts}
+
     def prepare(self, options: CorporaConfig, tokenizer: Tokenizer | None) -> PreparedData:
         """Hold out pairs and tokenize the others. Without a `tokenizer`, a new one is made."""
         text, valid_size = self.text, options.valid_size or 0
@@ -83,10 +94,12 @@ class Preparer:
             tokenizer = tokenizer.with_paragraphs(True)
         files = {name: _hash(content) for name, content in tokenizer.to_files().items()}
 
-        def write_ids(folder: Path) -> None:
-            write_token_ids(folder, [corpus.pairs for corpus in text.cleaned], splits(), tokenizer)
+        corpora, with_noise = [corpus.pairs for corpus in text.cleaned], options.noise_share > 0
 
-        ids = TokenIds(self._cache.get("ids", [text.key, valid_size, files], write_ids))
+        def write_ids(folder: Path) -> None:
+            write_token_ids(folder, corpora, splits(), tokenizer, with_noise=with_noise)
+
+        ids = TokenIds(self._cache.get("ids", [text.key, valid_size, files, with_noise], write_ids))
         valid, test = self._build_judging_sets(ids)
         directions = list(tokenizer.language_pairs)  # a model may have more than this text
         manifest = Manifest(directions, self._parts, valid, test)
@@ -117,7 +130,7 @@ class Preparer:
         """Return the name of a validation or test set, and its pairs for each direction."""
         corpora, parts = open_corpus(entry, self.language_pairs, self._config.text.format), []
         for corpus in corpora:
-            if corpus.languages not in self.language_pairs:
+            if not (corpus.languages in self.language_pairs or self._judges_any_direction):
                 raise DataError(f"{entry.path} is {corpus.languages}, which is not trained.")
             with self._cache.make_scratch_folder() as folder:
                 spooled = spool_corpus(corpus, folder / "pairs")

@@ -65,19 +65,26 @@ def locate_ids(folder: Path, index: int, side: Side, *, is_noisy: bool) -> Path:
 
 
 def write_token_ids(
-    folder: Path, corpora: Sequence[SpooledCorpus], splits: Sequence[Split], tokenizer: Tokenizer
+    folder: Path,
+    corpora: Sequence[SpooledCorpus],
+    splits: Sequence[Split],
+    tokenizer: Tokenizer,
+    *,
+    with_noise: bool,
 ) -> None:
-    """Tokenize the training pairs and a pool of noisy copies of them, on all cores."""
+    """Tokenize the training pairs on all cores, and `with_noise` a pool of noisy copies too."""
     sizes = [int(split.training.sum()) for split in splits]
     counts = []
     for index, (corpus, split, size) in enumerate(zip(corpora, splits, sizes, strict=True)):
         origin = corpus.origin
         logger.info(f"tokenizing {size:,} {origin.languages} pairs of {origin.path}")
         noisy = min(_MAX_NOISY_COPIES * size, math.ceil(_NOISY_PAIRS * size / sum(sizes)))
+        noisy *= with_noise
         with show_progress_bar(f"tokenizing {origin.name}", size + noisy) as advance:
             writer = _PairWriter(folder, index, tokenizer, advance)
             tokens, unknowns = writer.write_clean(corpus.read_blocks(split.training))
-            writer.write_noisy(corpus.sample_rows(split.training, noisy), noisy)
+            if noisy:
+                writer.write_noisy(corpus.sample_rows(split.training, noisy), noisy)
         counts.append(PartCounts(size, tokens, unknowns, noisy))
     held_out = [list(c.read_rows(s.held_out)) for c, s in zip(corpora, splits, strict=True)]
     (folder / _COUNTS_FILE).write_bytes(TypeAdapter(list[PartCounts]).dump_json(counts))

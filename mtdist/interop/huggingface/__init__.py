@@ -1,1 +1,1 @@
-"""This package writes models and tokenizers for transformers, without importing it."""
+"""This package reads pretrained models through transformers, and writes models for it."""

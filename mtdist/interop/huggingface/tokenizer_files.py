@@ -10,6 +10,7 @@ from mtdist.interop.export_tokenizer import (
     list_distinct_symbols,
     write_subword_files,
 )
+from mtdist.interop.huggingface.reader import DIRECTIONS_KEY
 from mtdist.text.subwords.bpe import WORD_END, BpeCodes
 from mtdist.text.subwords.marks import CONTINUATION
 from mtdist.text.subwords.sentencepiece import SentencePieceModel
@@ -55,7 +56,12 @@ def _write_marian(job: ExportJob, source: list[str], target: list[str]) -> None:
     # Without a target vocabulary, MarianTokenizer would decode with the source's model.
     write_json(job.staging / "target_vocab.json", _number_symbols(target))
     source_lang, target_lang = (side.language for side in job.tokenizer.sides)
-    options = {"source_lang": source_lang, "target_lang": target_lang, "separate_vocabs": True}
+    options: Values = {
+        "source_lang": source_lang,
+        "target_lang": target_lang,
+        "separate_vocabs": True,
+    }
+    options[DIRECTIONS_KEY] = job.tokenizer.language_pairs
     _write_config(job, job.staging, "MarianTokenizer", options)
 
 

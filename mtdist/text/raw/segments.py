@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import regex
 
 from mtdist.config.sections.decoding import SearchConfig
-from mtdist.text.native_tokenizer import as_native
 from mtdist.text.raw.case import CaseFolder, FoldedText, write_capitals
 from mtdist.text.raw.foreign_names import NameFinder
 from mtdist.text.raw.placeholders import (
@@ -21,7 +20,6 @@ from mtdist.text.raw.placeholders import (
 )
 from mtdist.text.raw.sentences import find_list_marker, halve, join_sentences, split_sentences
 from mtdist.text.raw.spans import MarkedText, mark_spans
-from mtdist.text.subwords.sentencepiece import SentencePieceSegmenter
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 
 # A length limit that cuts the translation of so short a sentence is what the user has asked for.
@@ -62,8 +60,8 @@ class LineSegmenter:
     ) -> None:
         self._tokenizer, self._languages = tokenizer.with_direction(languages), languages
         self._max_tokens, self._splits = max_tokens, splits
-        self._pipeline = as_native(self._tokenizer).source
         self._prefix = tokenizer.get_source_prefix(languages)
+        self.target_prefix = tokenizer.get_target_prefix(languages)
         self._symbols = frozenset(tokenizer.list_tokens("source"))
         self._copies_spans = has_placeholders(tokenizer)
         self._names = NameFinder(tokenizer, languages.source)
@@ -78,7 +76,7 @@ class LineSegmenter:
 
     def segment_line(self, line: str) -> list[Segment]:
         """Return the segments of one line."""
-        if not self._is_raw(line):
+        if not (line and self._tokenizer.is_raw_text(line)):
             return [Segment(MarkedText(line), self._encode(line), is_raw=False)]
         tag, text = self._take_tag(line)
         marked = self._names.mark(mark_spans(text)) if self._copies_spans else mark_spans(text)
@@ -115,19 +113,12 @@ class LineSegmenter:
         has_foreign_text = sum(map(str.isalpha, copied)) > _MAX_NAME_LETTERS
         return has_foreign_text or self._tokenizer.special_ids.unk in segment.source
 
-    def _is_raw(self, line: str) -> bool:
-        """Return whether the line is as people write, and not in words or subwords already."""
-        pipeline = self._pipeline
-        reads_raw_text = pipeline.sentencepiece or pipeline.moses
-        return bool(reads_raw_text and line and not pipeline.is_segmented([line]))
-
     def _take_tag(self, line: str) -> tuple[str, str]:
         word, _, rest = line.partition(" ")
-        subwords = self._pipeline.segmenter
         is_tag = (
             _LANGUAGE_TAG.fullmatch(word)
             or (word in self._symbols and word not in PLACEHOLDERS and _BRACKETED.fullmatch(word))
-            or (isinstance(subwords, SentencePieceSegmenter) and word in subwords.tags)
+            or self._tokenizer.is_whole_word(word)
         )
         return (f"{word} ", rest) if is_tag and rest and not self._prefix else ("", line)
 
@@ -158,7 +149,7 @@ class LineSegmenter:
             item = MarkedText(marked.text.removeprefix(marker), marked.spans)
             marked, (before, after) = item.take_outer_emoji()
             marked, edges = marked.merge_lists(), (marker + before, after)
-        fold = self._case.fold if self._pipeline.sentencepiece else FoldedText
+        fold = self._case.fold if self._tokenizer.has_subword_model else FoldedText
         text, is_in_capitals = fold(marked.text)
         if self._copies_spans:
             text = insert_placeholders(text.translate(self._plain_punctuation))

@@ -59,10 +59,13 @@ def _require_replaceable(output: Path, inputs: Sequence[Path]) -> None:
 
 def _compute_mean(paths: Sequence[Path], config: AverageConfig) -> Checkpoint:
     first, _ = load_with_data(paths[0], config.data, config.source_lang, config.target_lang)
+    first = first.merge()  # the mean of two adapters' factors is not the mean of the adapters
     sums = {name: weight.double() for name, weight in first.weights.items()}
     first = replace(first, weights={})
     for path in paths[1:]:
-        other = load_checkpoint(path, first.tokenizer)
+        other = load_checkpoint(path, first.tokenizer).merge()
+        if other.pretrained != first.pretrained:
+            raise DataError(f"{paths[0]} and {path} come from different pretrained models.")
         if differences := first.model_config.list_shape_differences(other.model_config):
             raise DataError(
                 f"{paths[0]} and {path} hold different models: {'; '.join(differences)}."

@@ -134,7 +134,7 @@ def _require_own_copy(config: TrainConfig, placement: Placement) -> None:
 def _describe_inputs(config: TrainConfig) -> TextInputs:
     """Describe the text and the flags that this node was given, whatever its paths and formats."""
     with enable_progress_bars(wanted=not config.log.progress.no_progress_bar), ExitStack() as stack:
-        preparer = Preparer(config, stack)
+        preparer = Preparer(config, stack, judges_any_direction=True)  # node0 has checked them
     survey, shared = preparer.text.survey, flatten_shared(config)
     valid, test = (
         [_measure_judging_file(parts) for _, parts in files]

@@ -4,7 +4,6 @@ import importlib
 import logging
 import math
 import operator
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,20 +12,25 @@ from mtdist.checkpoint.names import has_last_checkpoint
 from mtdist.cluster.placement import Placement
 from mtdist.config.choices.data import choose_data_options, count_held_out_pairs
 from mtdist.config.choices.facts import CorpusSize, Hardware
+from mtdist.config.choices.pretrained import choose_finetuning_options
 from mtdist.config.choices.stored import keep_stored_choices
 from mtdist.config.choices.training import choose_training_options
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import Values, build, collect_options, to_flag
 from mtdist.config.sections.corpora import CorporaConfig
+from mtdist.config.sections.model import LORA_NEEDS_PRETRAINED
 from mtdist.config.sections.tokenizer import SubwordConfig
 from mtdist.data.mixture import compute_repeats
 from mtdist.data.prepared.preparer import PreparedData, Preparer
 from mtdist.data.process_pool import call_in_worker, count_cores
 from mtdist.errors import ConfigError, DataError
+from mtdist.model.pretrained.spec import PretrainedSpec
 from mtdist.terminal import enable_progress_bars
+from mtdist.text.pretrained.tokenizer import PretrainedTokenizer
 from mtdist.text.raw.placeholders import has_placeholders
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 from mtdist.training.from_text.node_config import apply_choices, get_given_options
+from mtdist.training.from_text.pretrained import extend_tokenizer, require_applicable_options
 from mtdist.training.from_text.starting_tokenizer import (
     adopt_directions,
     adopt_subwords,
@@ -47,6 +51,7 @@ class StartingModel:
 
     path: Path
     model: Values
+    pretrained: PretrainedSpec | None
     options: Values
     """The options of the checkpoint's run if this run continues it, and otherwise empty."""
     language_pairs: list[LanguagePair]
@@ -55,17 +60,25 @@ class StartingModel:
 
 def prepare_run(config: TrainConfig, placement: Placement, gpus: int) -> TrainConfig:
     """Read, clean and tokenize the text, and return a config with every choice made."""
-    given, start = get_given_options(config), _read_starting_model(config)
+    given, shows_progress = get_given_options(config), not config.log.progress.no_progress_bar
+    with enable_progress_bars(wanted=shows_progress):
+        start = _read_starting_model(config)
+    if pretrained := start and start.pretrained:
+        require_applicable_options(pretrained, given)
+    elif config.text.add_languages:
+        raise ConfigError("--add-languages is for a pretrained model. Others need no such flag.")
+    elif config.model.lora_rank and (start or not config.restore.finetune_from_model):
+        raise ConfigError(LORA_NEEDS_PRETRAINED)
     earlier = start.options if start else {}
     stored = keep_stored_choices(earlier.get("choices") or {}, given, earlier)
-    with enable_progress_bars(wanted=not config.log.progress.no_progress_bar), ExitStack() as stack:
-        preparer = Preparer(config, stack)
+    with enable_progress_bars(wanted=shows_progress), ExitStack() as stack:
+        preparer = Preparer(config, stack, judges_any_direction=bool(pretrained))
         survey, language_pairs = preparer.text.survey, preparer.language_pairs
         pairs = sum(corpus.kept for corpus in survey.corpora)
         size = CorpusSize(
             pairs, survey.characters, survey.alphabet, survey.has_spaces, len(language_pairs)
         )
-        tokenizer = _adopt_tokenizer(start, language_pairs, given) if start else None
+        tokenizer = _adopt_tokenizer(start, preparer, given) if start else None
         choices = _choose_data(size, given, tokenizer) | stored
         data = preparer.prepare(build(CorporaConfig, choices | given), tokenizer)
         if start and tokenizer:
@@ -76,7 +89,12 @@ def prepare_run(config: TrainConfig, placement: Placement, gpus: int) -> TrainCo
         log_data(preparer.text, data)
 
     size = _count_tokens(size, data, choices | given)
-    choices |= _choose_training(size, _estimate_hardware(placement, gpus), choices | given, start)
+    hardware = _estimate_hardware(placement, gpus)
+    if start and isinstance(tokenizer, PretrainedTokenizer):
+        rate = tokenizer.family.learning_rate
+        choices |= choose_finetuning_options(size, hardware, choices | given, start.model, rate)
+    else:
+        choices |= _choose_training(size, hardware, choices | given, start)
     log_choices(choices, is_resumed=bool(stored))
     return apply_choices(config, choices, data.folders)
 
@@ -154,9 +172,7 @@ def _read_starting_model(config: TrainConfig) -> StartingModel | None:
     return StartingModel(**fields) if fields else None
 
 
-def _adopt_tokenizer(
-    start: StartingModel, language_pairs: Sequence[LanguagePair], given: Values
-) -> Tokenizer:
+def _adopt_tokenizer(start: StartingModel, preparer: Preparer, given: Values) -> Tokenizer:
     """Return the checkpoint's tokenizer for the languages of this run."""
     spm_files = [Path(path) for path in given.get("spm_model") or ()]
     for name, option in collect_options(SubwordConfig).items():
@@ -167,5 +183,9 @@ def _adopt_tokenizer(
                 " Drop the flag, or start from scratch in another --save-dir."
             )
     tokenizer = Tokenizer.from_files(start.language_pairs, start.tokenizer_files, start.path)
-    tokenizer = adopt_subwords(tokenizer, spm_files, start.path)
-    return adopt_directions(tokenizer, language_pairs, start.path, is_continued=bool(start.options))
+    origin, is_continued = start.path, bool(start.options)
+    if isinstance(tokenizer, PretrainedTokenizer):
+        added = given.get("add_languages") or ()
+        return extend_tokenizer(tokenizer, preparer, added, origin, is_continued=is_continued)
+    tokenizer = adopt_subwords(tokenizer, spm_files, origin)
+    return adopt_directions(tokenizer, preparer.language_pairs, origin, is_continued=is_continued)

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from mtdist.checkpoint.file import Checkpoint, read_train_state_values
+from mtdist.checkpoint.file_types import is_hub_name
 from mtdist.checkpoint.names import LAST, PREVIOUS
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import Values, flatten
@@ -32,7 +33,7 @@ def describe_starting_model(config: TrainConfig) -> Values | None:
         return last
     path = locate_file(named, folder) if named else last["path"] if last else None
     path = path or restore.finetune_from_model or restore.continue_once
-    if path and (last or path.exists()):  # or else another node may have the run's checkpoint
+    if path and (last or path.exists() or is_hub_name(path)):  # or another node may have the run
         return _describe(path, config, is_continued="optimizer" not in restore.resets)
     return None
 
@@ -54,9 +55,14 @@ def _has_new_request(config: TrainConfig, last: Path) -> bool:
 
 def _describe(path: Path, config: TrainConfig, *, is_continued: bool) -> Values:
     checkpoint = _load(path, config)
+    model, spec = flatten(checkpoint.model_config), checkpoint.pretrained
+    if spec:
+        model = {name: model[name] for name in spec.list_options()}
+    model["lora_rank"] *= is_continued  # a new run merges the adapters
     return {
         "path": path,
-        "model": flatten(checkpoint.model_config),
+        "model": model,
+        "pretrained": spec,
         "options": load_training_options(path) if is_continued else {},
         "language_pairs": list(checkpoint.tokenizer.language_pairs),
         "tokenizer_files": checkpoint.tokenizer.to_files(),

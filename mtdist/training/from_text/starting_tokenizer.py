@@ -71,7 +71,9 @@ def require_known_text(data: PreparedData, tokenizer: Tokenizer, origin: Path) -
             continue
         for side, language in zip(SIDES, part.languages, strict=True):
             prefix = locate_ids(data.ids.folder, index, side, is_noisy=False)
-            ids = IndexedSentences(prefix, len(tokenizer.list_tokens(side)))
+            ids = IndexedSentences(
+                prefix, len(tokenizer.list_tokens(side)), tokenizer.special_ids.eos
+            )
             sample = range(0, len(ids), max(1, len(ids) // _SAMPLE_SENTENCES))
             share = measure_unknown_share((ids[n].tolist() for n in sample), tokenizer.special_ids)
             finding = (

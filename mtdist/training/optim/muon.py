@@ -38,7 +38,7 @@ class Muon(Adam):
         in_layers = {parameter for layer in model.layers() for parameter in layer.parameters()}
         self._matrix_counts = {
             name: model.count_fused_matrices(name)
-            for name, parameter in model.named_parameters()
+            for name, parameter in model.named_weights().items()
             if parameter in in_layers and parameter.dim() == 2
         }
         self._weights = self._split(parameters.master)

@@ -105,8 +105,9 @@ class ReplicatedGradients(Gradients):
 
     def _accumulate(self, bucket: _Bucket) -> None:
         """Move the bucket's gradients from its parameters into the fp32 sum."""
-        grads = (torch.zeros_like(p) if p.grad is None else p.grad for p in bucket.parameters)
-        bucket.total += torch.cat([grad.flatten() for grad in grads])
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in bucket.parameters]
+        flat = [grad.flatten() for grad in grads]
+        bucket.total += torch.cat(flat) if len(flat) > 1 else flat[0]  # an embedding may be huge
         for parameter in bucket.parameters:
             parameter.grad = None
         bucket.pending = 0
@@ -126,7 +127,7 @@ def _make_buckets(parameters: FlatParameters, total: Tensor) -> list[_Bucket]:
     limit = min(_MAX_BUCKET_ELEMENTS, parameters.trainable_size // _TARGET_BUCKET_COUNT)
     buckets: list[_Bucket] = []
     end = parameters.trainable_size
-    for parameter in map(parameters.model.get_parameter, reversed(parameters.trainable_names)):
+    for parameter in reversed(parameters.trainable.values()):
         start = end - parameter.numel()
         if buckets and len(buckets[-1].total) + parameter.numel() <= limit:
             bucket = buckets[-1]

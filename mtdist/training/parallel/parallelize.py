@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ def parallelize(
     device: torch.device,
     dtype: torch.dtype,
     group: Group,
+    scratch: Path | None = None,
 ) -> tuple[Parameters, Gradients]:
     """Prepare `model` for training on `device`, in place, and return its weights and gradients.
 
@@ -48,12 +50,12 @@ def parallelize(
 
         gradient_dtype = torch.bfloat16 if link.grad_compress == "bf16" else torch.float32
         sharded = ShardedParameters(
-            model, device, dtype, gradient_dtype, group, offload=config.cpu_offload
+            model, device, dtype, gradient_dtype, group, offload=config.cpu_offload, scratch=scratch
         )
         return sharded, ShardedGradients(sharded, group)
     if config.ddp_backend == "fully_sharded":
         logger.info("there is one rank, so it holds the whole model")
-    flat = FlatParameters(model, device, dtype, offload=config.cpu_offload)
+    flat = FlatParameters(model, device, dtype, offload=config.cpu_offload, scratch=scratch)
     reducing_group = group if link.sync_every == 1 else Group()
     return flat, ReplicatedGradients(flat, reducing_group, link.grad_compress)
 
@@ -63,9 +65,10 @@ def _dispatch_by_mode(
     forward: Callable[..., Tensor],
     plain_forward: Callable[..., Tensor],
     *inputs: object,
+    **named_inputs: object,
 ) -> Tensor:
     """Use `forward` only in training. Validation would compile the layer again, for no gain."""
-    return (forward if layer.training else plain_forward)(*inputs)
+    return (forward if layer.training else plain_forward)(*inputs, **named_inputs)
 
 
 def _compile_layer(layer: nn.Module, model: TranslationModel) -> Callable[..., Tensor]:
@@ -73,9 +76,9 @@ def _compile_layer(layer: nn.Module, model: TranslationModel) -> Callable[..., T
     configure_compiler()
     compiled: Callable[..., Tensor] = torch.compile(layer.forward)
 
-    def forward(*inputs: object) -> Tensor:
-        mark_dynamic(model.list_dynamic_dimensions(*inputs))
-        return compiled(*inputs)
+    def forward(*inputs: object, **named_inputs: object) -> Tensor:
+        mark_dynamic(model.list_dynamic_dimensions(*inputs, *named_inputs.values()))
+        return compiled(*inputs, **named_inputs)
 
     return forward
 

@@ -1,10 +1,13 @@
 """This module holds a model's weights: fp32 masters for the trainable ones, and the frozen ones."""
 
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mtdist.model.protocol import TranslationModel
 
@@ -14,9 +17,15 @@ ROW_LENGTH = 1024
 LocalTensors = Sequence[Tensor]
 """These tensors are laid out like `Parameters.masters`, as gradients and moments are."""
 
+_HOST = torch.device("cpu")
+
 
 class Parameters(ABC):
-    """This class holds a model's weights on one rank. Those without `requires_grad` are frozen."""
+    """This class holds a model's weights on one rank. Those without `requires_grad` are frozen.
+
+    The device has a frozen weight only in the precision that the model computes in. Checkpoints
+    need its exact value, which waits in a file in the folder `scratch`.
+    """
 
     masters: LocalTensors
     """The trainable weights in fp32, which the optimizer updates."""
@@ -27,10 +36,16 @@ class Parameters(ABC):
     def __init__(self, model: TranslationModel, device: torch.device, dtype: torch.dtype) -> None:
         """The model will compute on `device` in `dtype`."""
         self.model, self.device, self.dtype = model, device, dtype
-        trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.trainable_names = list(trainable)
-        self.trainable_size = sum(parameter.numel() for parameter in trainable.values())
+        self.trainable = {name: p for name, p in model.named_weights().items() if p.requires_grad}
+        self.trainable_size = sum(parameter.numel() for parameter in self.trainable.values())
         self.size = sum(parameter.numel() for parameter in model.parameters())
+        self._originals: dict[str, Tensor] = {}
+        for buffer in model.buffers():
+            buffer.data = buffer.to(device, dtype)
+
+    @property
+    def frozen_names(self) -> list[str]:
+        return list(self._originals)
 
     @abstractmethod
     def gather(self, tensors: LocalTensors, *, keep: bool = True) -> dict[str, Tensor]:
@@ -43,53 +58,16 @@ class Parameters(ABC):
     def fill(self, tensors: LocalTensors, values: Mapping[str, Tensor]) -> None:
         """Copy this rank's share of whole `values` into `tensors`. This is `gather`'s inverse."""
 
-    @abstractmethod
     def gather_weights(self, *, keep: bool = True) -> dict[str, Tensor]:
-        """Gather all weights in fp32. The frozen ones are bit for bit what was loaded."""
-
-    @abstractmethod
-    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Replace all weights, both trainable and frozen."""
+        """Gather all weights in fp32. The frozen ones are what was loaded, and are not copied."""
+        return self.gather(self.masters, keep=keep) | (self._originals if keep else {})
 
     @abstractmethod
     def copy_masters_to_model(self) -> None:
         """Make the model compute with the current master weights."""
 
-
-class _FlatWeights:
-    """This class keeps weights in an fp32 vector, and in the one that the model computes from."""
-
-    def __init__(
-        self,
-        weights: Mapping[str, Tensor],
-        fp32_device: torch.device,
-        device: torch.device,
-        dtype: torch.dtype,
-    ) -> None:
-        self._shapes = {name: weight.shape for name, weight in weights.items()}
-        self._sizes = [weight.numel() for weight in weights.values()]
-        size = sum(self._sizes)
-        self.fp32 = torch.zeros(size + -size % ROW_LENGTH, device=fp32_device)
-        self.fill(self.fp32, weights)
-        self.compute = self.fp32.to(device, dtype)  # the same tensor, if neither differs
-
-    def split_by_name(self, vector: Tensor) -> dict[str, Tensor]:
-        pieces = vector[: sum(self._sizes)].split_with_sizes(self._sizes)
-        return {
-            name: piece.view(shape)
-            for (name, shape), piece in zip(self._shapes.items(), pieces, strict=True)
-        }
-
-    def gather(self, vector: Tensor) -> dict[str, Tensor]:
-        return self.split_by_name(vector.to("cpu", copy=True))
-
-    def fill(self, vector: Tensor, values: Mapping[str, Tensor]) -> None:
-        for name, view in self.split_by_name(vector).items():
-            view.copy_(values[name].detach())
-
-    def refresh_compute(self) -> None:
-        if self.compute is not self.fp32:
-            self.compute.copy_(self.fp32)
+    def _list_frozen(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.model.named_weights().items() if not p.requires_grad}
 
 
 class FlatParameters(Parameters):
@@ -102,45 +80,71 @@ class FlatParameters(Parameters):
         dtype: torch.dtype,
         *,
         offload: bool = False,
+        scratch: Path | None = None,
     ) -> None:
         super().__init__(model, device, dtype)
-        host, frozen = torch.device("cpu"), dict(model.named_parameters())
-        trainable = {name: frozen.pop(name) for name in self.trainable_names}
-        self._trainable = _FlatWeights(trainable, host if offload else device, device, dtype)
-        # In 16 bits, only checkpoints read the exact frozen weights, so those stay on the host.
-        self._frozen = _FlatWeights(
-            frozen, device if dtype == torch.float32 else host, device, dtype
-        )
-        self.master = self._trainable.fp32
-        self.masters = [self.master]
-        self.replicas = [self.master]
-        if frozen:
-            self.replicas.append(self._frozen.fp32)
-            if dtype != torch.float32:
-                self.replicas.append(self._frozen.compute)
+        self._layout = _Layout(self.trainable)
+        self.master = self._layout.move_into_vector(self.trainable, _HOST if offload else device)
+        self._compute = self.master.to(device, dtype)  # the same tensor, if neither differs
+        for name, view in self.split_by_name(self._compute).items():
+            self.trainable[name].data = view
+        self.masters, self.replicas = [self.master], [self.master]
 
-        model.to(device, dtype)
-        for weights in (self._trainable, self._frozen):
-            for name, view in weights.split_by_name(weights.compute).items():
-                model.get_parameter(name).data = view
+        if frozen := self._list_frozen():
+            is_exact = (device, dtype) == (_HOST, torch.float32)
+            self._originals = {} if is_exact else spill_to_disk(frozen, scratch)
+            self.replicas.append(_Layout(frozen).move_into_vector(frozen, device, dtype))
+            self._originals = self._originals or {name: p.data for name, p in frozen.items()}
 
     def split_by_name(self, vector: Tensor) -> dict[str, Tensor]:
         """Return each trainable parameter's view of a vector that is laid out like `master`."""
-        return self._trainable.split_by_name(vector)
+        return self._layout.split(vector)
 
     def gather(self, tensors: LocalTensors, *, keep: bool = True) -> dict[str, Tensor]:
-        return self._trainable.gather(tensors[0]) if keep else {}
+        return self.split_by_name(tensors[0].to(_HOST, copy=True)) if keep else {}
 
     def fill(self, tensors: LocalTensors, values: Mapping[str, Tensor]) -> None:
-        self._trainable.fill(tensors[0], values)
-
-    def gather_weights(self, *, keep: bool = True) -> dict[str, Tensor]:
-        return self.gather(self.masters) | self._frozen.gather(self._frozen.fp32) if keep else {}
-
-    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        for flat in (self._trainable, self._frozen):
-            flat.fill(flat.fp32, weights)
-            flat.refresh_compute()
+        for name, view in self.split_by_name(tensors[0]).items():
+            view.copy_(values[name])
 
     def copy_masters_to_model(self) -> None:
-        self._trainable.refresh_compute()
+        if self._compute is not self.master:
+            self._compute.copy_(self.master)
+
+
+class _Layout:
+    """A layout puts weights one after another in a vector."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._shapes = {name: weight.shape for name, weight in weights.items()}
+        self._sizes = [weight.numel() for weight in weights.values()]
+
+    def split(self, vector: Tensor) -> dict[str, Tensor]:
+        pieces = vector[: sum(self._sizes)].split_with_sizes(self._sizes)
+        return {
+            name: piece.view(shape)
+            for (name, shape), piece in zip(self._shapes.items(), pieces, strict=True)
+        }
+
+    def move_into_vector(
+        self,
+        parameters: Mapping[str, Tensor],
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+    ) -> Tensor:
+        """Make the parameters views of a new vector. Each frees its own memory as it moves."""
+        size = sum(self._sizes)
+        vector = torch.empty(size + -size % ROW_LENGTH, device=device, dtype=dtype)
+        vector[size:] = 0
+        for name, view in self.split(vector).items():
+            parameters[name].data = view.copy_(parameters[name].data)
+        return vector
+
+
+def spill_to_disk(weights: Mapping[str, Tensor], folder: Path | None) -> dict[str, Tensor]:
+    """Return copies of fp32 weights that lie in a nameless file, and so need no memory."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for weight in weights.values():
+            file.write(weight.detach().contiguous().numpy().data)
+        file.flush()
+        return _Layout(weights).split(torch.from_numpy(np.memmap(file, np.float32, mode="c")))

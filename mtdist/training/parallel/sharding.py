@@ -1,6 +1,7 @@
 """This module shards a model with FSDP2. Each rank gathers whole weights one layer at a time."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,11 +19,11 @@ from torch.distributed.tensor import DTensor
 from mtdist.cluster.worker.group import Group
 from mtdist.model.protocol import TranslationModel
 from mtdist.training.parallel.gradients import Gradients
-from mtdist.training.parallel.parameters import LocalTensors, Parameters
+from mtdist.training.parallel.parameters import LocalTensors, Parameters, spill_to_disk
 
 
 class ShardedParameters(Parameters):
-    """Each rank holds some rows of every weight, in fp32. Only the trainable ones are masters."""
+    """Each rank holds some rows of every weight. Those of the trainable ones are the masters."""
 
     is_sharded = True
 
@@ -35,43 +36,28 @@ class ShardedParameters(Parameters):
         group: Group,
         *,
         offload: bool,
+        scratch: Path | None,
     ) -> None:
         super().__init__(model, device, dtype)
         self._group = group
-        for buffer in model.buffers():  # FSDP casts only the parameters
-            buffer.data = buffer.to(device, dtype)
+        if frozen := self._list_frozen():
+            self._originals = spill_to_disk(frozen, scratch)
+        for parameter in frozen.values():
+            parameter.data = parameter.data.to(dtype)
         # The embeddings stay with the root, since FSDP mishandles weights tied across two units.
         for unit in [*model.layers(), model]:
             self._shard(unit, gradient_dtype, offload)
-        self._shards = dict(model.named_parameters())
-        self.trainable_shards = {name: self._shards[name] for name in self.trainable_names}
+        self.trainable = {name: p for name, p in model.named_weights().items() if p.requires_grad}
 
     @property
     def masters(self) -> LocalTensors:  # type: ignore[override]
-        return [*map(_to_local, self.trainable_shards.values())]
+        return [*map(_to_local, self.trainable.values())]
 
     def gather(self, tensors: LocalTensors, *, keep: bool = True) -> dict[str, Tensor]:
-        return self._gather(self.trainable_names, tensors, keep)
-
-    def fill(self, tensors: LocalTensors, values: Mapping[str, Tensor]) -> None:
-        self._fill(self.trainable_names, tensors, values)
-
-    def gather_weights(self, *, keep: bool = True) -> dict[str, Tensor]:
-        return self._gather(self._shards, map(_to_local, self._shards.values()), keep)
-
-    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        self._fill(self._shards, map(_to_local, self._shards.values()), weights)
-
-    def copy_masters_to_model(self) -> None:
-        """Do nothing, since FSDP casts from the master weights whenever it gathers a layer."""
-
-    def _gather(
-        self, names: Iterable[str], tensors: Iterable[Tensor], keep: bool
-    ) -> dict[str, Tensor]:
         # DTensor's own method is a coalesced all-gather, which crashes gloo on CUDA tensors.
         group, gathered = self._group, {}
-        for name, local in zip(names, tensors, strict=True):
-            shape = self._shards[name].shape
+        for name, local in zip(self.trainable, tensors, strict=True):
+            shape = self.trainable[name].shape
             rows = self._count_rows_per_rank(shape)
             padded = torch.zeros(rows, *shape[1:], device=group.transport_device)
             padded[: len(local)] = local
@@ -81,12 +67,13 @@ class ShardedParameters(Parameters):
                 gathered[name] = whole[: shape[0]].cpu()
         return gathered
 
-    def _fill(
-        self, names: Iterable[str], tensors: Iterable[Tensor], values: Mapping[str, Tensor]
-    ) -> None:
-        for name, local in zip(names, tensors, strict=True):
-            first = self._group.rank * self._count_rows_per_rank(self._shards[name].shape)
+    def fill(self, tensors: LocalTensors, values: Mapping[str, Tensor]) -> None:
+        for name, local in zip(self.trainable, tensors, strict=True):
+            first = self._group.rank * self._count_rows_per_rank(self.trainable[name].shape)
             local.copy_(values[name][first : first + len(local)])
+
+    def copy_masters_to_model(self) -> None:
+        """Do nothing, since FSDP casts from the master weights whenever it gathers a layer."""
 
     def _count_rows_per_rank(self, shape: torch.Size) -> int:
         return -(-shape[0] // self._group.world_size)
@@ -115,7 +102,7 @@ class ShardedGradients(Gradients):
     """These gradients are reduce-scattered in every pass, so that no rank holds all of them."""
 
     def __init__(self, parameters: ShardedParameters, group: Group) -> None:
-        self._shards = list(parameters.trainable_shards.values())
+        self._shards = list(parameters.trainable.values())
         self._device, self._group = parameters.device, group
 
     @property

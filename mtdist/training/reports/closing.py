@@ -43,6 +43,7 @@ def log_best_score(
     lines, seen = (unseen, "has not seen") if unseen else (len(corpus), "has seen")
     mean = ", as the mean over the language pairs" * (len(corpus.parts) > 1)
     when = f", after update {num_updates:,}" if num_updates else ""
+    when = ", before the first update" if num_updates == 0 else when
     _log(
         f"best {METRIC_NAMES.get(metric, metric)} {stats[metric]:.2f}{when}, on the {lines:,} "
         f"lines of {corpus.name} that training {seen}{mean}"
@@ -61,6 +62,17 @@ def log_scores(heading: str, scores: Scores, search: SearchConfig) -> None:
         kinds = kinds if f"{ALL_LINES}lines" in stats else {"": "lines"}
         described = (_describe(stats, prefix, noun) for prefix, noun in kinds.items())
         _log(f"  {name:<{width}}  {'; '.join(described)}")
+
+
+def log_gains(config: TrainConfig, initial: Scores, best: Scores) -> None:
+    """Log what fine-tuning has changed on each validation set. A loss shows forgetting."""
+    metric = config.validation.best_checkpoint_metric
+    names = [n for n in best if metric in initial.get(n, ()) and metric in best[n]]
+    if names:
+        _log(f"{METRIC_NAMES.get(metric, metric)} before and after fine-tuning:")
+    for name in names:
+        old, new = initial[name][metric], best[name][metric]
+        _log(f"  {name:<{max(map(len, names))}}  {old:.2f} -> {new:.2f} ({new - old:+.2f})")
 
 
 def log_samples(samples: Sequence[Sample]) -> None:

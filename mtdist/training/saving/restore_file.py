@@ -7,6 +7,7 @@ process which the user starts can use it.
 from pathlib import Path
 from typing import Any, Protocol
 
+from mtdist.checkpoint.file_types import is_hub_name
 from mtdist.checkpoint.names import LAST, has_last_checkpoint
 from mtdist.config.commands.train import TrainConfig
 from mtdist.errors import DataError
@@ -44,7 +45,7 @@ def make_missing_file_error(config: TrainConfig) -> DataError | None:
     restore, named = config.restore, find_requested_file(config)
     located = named and locate_file(named, config.checkpoints.save_dir)
     path = located or restore.finetune_from_model or restore.continue_once
-    if path is None or path.exists():
+    if path is None or path.exists() or is_hub_name(path):
         return None
     return DataError(f"Cannot read the checkpoint {path}: No such file or directory.")
 

@@ -19,6 +19,7 @@ from mtdist.interop.loading import load_for_training
 from mtdist.text.directions import are_swapped, list_language_tags
 from mtdist.text.tokenizer import Tokenizer
 from mtdist.training.data import TrainingData
+from mtdist.training.saving.adapting import adapt_pretrained
 from mtdist.training.saving.restore_file import find_requested_file, locate_file
 from mtdist.training.train_state import RestoreRequest, TrainState
 from mtdist.training.validation.validator import make_score
@@ -79,7 +80,11 @@ def restore_checkpoint(
     else:
         return None
     origin = path or LAST
-    tokenizer = _adapt_tokenizer(source.tokenizer, data.tokenizer, resets, origin)
+    if source.pretrained:
+        source = adapt_pretrained(source, data, origin, is_new_run="optimizer" in resets)
+    else:
+        tokenizer = _adapt_tokenizer(source.tokenizer, data.tokenizer, resets, origin)
+        source = replace(source, tokenizer=tokenizer)
     stored = source.training or ResumeState("", {}, {}, {})
 
     train_state = read_train_state(source, data)
@@ -97,13 +102,14 @@ def restore_checkpoint(
     if last_state and train_state.best is None:  # new scores must compare with none in the folder
         train_state.score_resets = max(train_state.score_resets, last_state.score_resets + 1)
 
-    sha256 = hash_file(path) if path and path != folder.find_foreign_file(LAST) else None
+    is_hashed = path and path.is_file() and path != folder.find_foreign_file(LAST)
+    sha256 = hash_file(path) if path and is_hashed else None
     train_state.restores = [*applied, replace(request or RestoreRequest(None, []), sha256=sha256)]
     logger.info("starting from %s; reset: %s", origin, ", ".join(resets) or "nothing")
     run_id = _choose_run_id(source, path, last, folder, config)
     optimizer = {} if "optimizer" in resets else stored.optimizer
     training = train_state.to_resume_state(run_id, stored.options, optimizer)
-    return replace(source, tokenizer=tokenizer, training=training)
+    return replace(source, training=training)
 
 
 def _choose_source(

@@ -11,9 +11,10 @@ from mtdist.cluster.worker.supervisor_link import SupervisorLink
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import Values, build, flatten, flatten_shared, to_flag
 from mtdist.config.presets import apply_preset
-from mtdist.config.sections.model import ModelConfig
+from mtdist.config.sections.model import LORA_NEEDS_PRETRAINED, ModelConfig
 from mtdist.config.sections.tokenizer import BPE_MARK
 from mtdist.errors import ConfigError, DataError
+from mtdist.model.pretrained.spec import PretrainedSpec
 from mtdist.text.raw.sentences import consists_of_paragraphs
 from mtdist.text.subwords.marks import SENTENCEPIECE, detect_subwords, remove_marks
 from mtdist.text.tokenizer import Tokenizer
@@ -53,6 +54,7 @@ class StartingPoint:
     """The optimizer's moments. It is empty if they start at zero."""
     is_restored: bool = False
     """Whether a restore or a reset has made this state, so that it has yet to be saved."""
+    pretrained: PretrainedSpec | None = None
 
     @property
     def is_resumed(self) -> bool:
@@ -91,6 +93,8 @@ def find_starting_point(
     # A run that does not save gets an id of its own, so that dashboards keep it apart.
     start.run_id = new_id if config.checkpoints.no_save else start.run_id or new_id
     _adopt_state_of_rank_0(start, group)
+    if start.model.lora_rank and not start.pretrained:
+        raise ConfigError(LORA_NEEDS_PRETRAINED)
     if checkpoint and (differences := checkpoint.model_config.list_shape_differences(start.model)):
         raise ConfigError(
             f"The checkpoint holds a model of another shape: {'; '.join(differences)}.\n"
@@ -177,9 +181,9 @@ def _start_from_checkpoint(
     if not training.optimizer and not is_restored and train_state.num_updates:
         logger.warning("%s has no optimizer state, so the update count starts again", path)
         train_state.reset(["optimizer"], data.plan(epoch=1))
-    weights, optimizer = checkpoint.weights, training.optimizer
+    tensors = checkpoint.weights, training.optimizer
     return StartingPoint(
-        training.run_id, model, tokenizer, train_state, weights, optimizer, is_restored
+        training.run_id, model, tokenizer, train_state, *tensors, is_restored, checkpoint.pretrained
     )
 
 

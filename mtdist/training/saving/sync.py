@@ -6,21 +6,25 @@ Every rank must call each public function here, since they communicate.
 import logging
 import uuid
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 
 import torch
 from pydantic import TypeAdapter
 
-from mtdist.checkpoint.container import DamagedCheckpointError
+from mtdist.checkpoint.container import (
+    DamagedCheckpointError,
+    is_intact,
+    open_container,
+    verify_container,
+)
 from mtdist.checkpoint.file import (
     Checkpoint,
     CheckpointSummary,
     deserialize_checkpoint,
     read_checkpoint,
     serialize_checkpoint,
-    verify_checkpoint,
 )
 from mtdist.checkpoint.folder import SaveFolder
 from mtdist.checkpoint.locks import SaveDirInUseError
@@ -28,6 +32,7 @@ from mtdist.checkpoint.names import BEST, KEPT_BEST_PATTERN, LAST, has_any_check
 from mtdist.checkpoint.retention import find_rank_with_best_score
 from mtdist.cluster.worker.group import Group
 from mtdist.errors import DataError
+from mtdist.files import atomic_file
 
 logger = logging.getLogger(__name__)
 
@@ -119,8 +124,10 @@ def broadcast_checkpoint(
     for name, (shape, dtype) in layouts.items():
         if group.rank != source:
             tensors[name] = torch.empty(shape, dtype=getattr(torch, dtype))
-        group.broadcast(tensors[name], source)
-        heartbeat()
+        # In chunks, so that a large matrix on a slow link shows progress and trips no timeout.
+        for chunk in tensors[name].reshape(-1).view(torch.uint8).split(_CHUNK_BYTES):
+            group.broadcast(chunk, source)
+            heartbeat()
     return checkpoint or deserialize_checkpoint(manifest, tensors, f"Rank {source}'s checkpoint")
 
 
@@ -178,21 +185,42 @@ def _copy_to_all_folders(
     source = _find_newest_rank(summaries)
     if name == BEST:  # a node that missed the best score may have saved a worse one later
         source = find_rank_with_best_score(summaries, reference=summaries[source])
-    is_source = group.rank == source
+    path, own_base = folder.get_path(name), None
+    if group.rank == source:
+        with open_container(path) as file:
+            own_base = file.base_name
     is_receiver = folder.is_writer and summaries.get(group.rank) != summaries[source]
-    own_size = folder.get_path(name).stat().st_size if is_source else 0
-    reports = group.all_gather_list([is_receiver, own_size])
+    if base_name := group.all_gather_list(own_base)[source]:
+        base = folder.path / base_name
+        replacement = atomic_file(base) if is_receiver and not is_intact(base) else None
+        _send_file(base, "the frozen weights", source, replacement, group, heartbeat)
+    replacement = folder.replace_file(name) if is_receiver else None
+    description = f"update {summaries[source].num_updates}"
+    _send_file(path, description, source, replacement, group, heartbeat)
+
+
+def _send_file(
+    path: Path,
+    description: str,
+    source: int,
+    replacement: AbstractContextManager[Path] | None,
+    group: Group,
+    heartbeat: Heartbeat,
+) -> None:
+    """Send the file of rank `source` to each rank that has a `replacement` to write it to."""
+    is_source = group.rank == source
+    reports = group.all_gather_list([bool(replacement), path.stat().st_size if is_source else 0])
     receivers = ", ".join(str(rank) for rank, (receives, _) in enumerate(reports) if receives)
     if not receivers:
         return
     size = reports[source][1]
     logger.info(
-        f"sending {name} (update {summaries[source].num_updates}, {size / 1e6:.1f} MB) "
+        f"sending {path.stem} ({description}, {size / 1e6:.1f} MB) "
         f"from rank {source} to rank {receivers}"
     )
     with ExitStack() as stack:
-        reader = stack.enter_context(folder.get_path(name).open("rb")) if is_source else None
-        received = stack.enter_context(folder.replace_file(name)) if is_receiver else None
+        reader = stack.enter_context(path.open("rb")) if is_source else None
+        received = stack.enter_context(replacement) if replacement else None
         writer = stack.enter_context(received.open("wb")) if received else None
         for offset in range(0, size, _CHUNK_BYTES):
             chunk = bytearray(min(_CHUNK_BYTES, size - offset))
@@ -204,4 +232,4 @@ def _copy_to_all_folders(
             heartbeat()
         if received and writer:
             writer.close()
-            verify_checkpoint(received)
+            verify_container(received)

@@ -56,6 +56,7 @@ def conclude_run(trainer: Trainer, heartbeat: Heartbeat) -> TrainResult:
     if best.scores:
         closing.log_best_score(config, data.valid[0], best.scores, best.num_updates)
         closing.log_scores("validation", best.scores, validator.search.config)
+        closing.log_gains(config, trainer.state.train_state.initial_scores, best.scores)
     is_best = num_updates == best.num_updates
     heading = "test" if is_best else f"test of the weights after update {num_updates:,}"
     closing.log_scores(heading, tests, search.config)

@@ -33,6 +33,7 @@ class _Batch(NamedTuple):
     indices: Indices
     width: int
     """The source length from which the limit on the translations' length follows."""
+    tags: list[int]
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,10 @@ class TextSearch:
     ) -> list[str]:
         """Return one translation for each line. Every rank must call this."""
         segmented, found = self._segment(model, lines, languages), dict[Segment, list[int]]()
+        tags = segmented.segmenter.target_prefix
         while pending := [s for s in _list_segments(segmented) if s not in found]:
             parts = {}
-            for index, (ids, is_cut) in self._search_all(model, pending).items():
+            for index, (ids, is_cut) in self._search_all(model, pending, tags).items():
                 found[segment := pending[index]] = ids
                 parts[segment] = segmented.segmenter.shorten(segment) if is_cut else []
             # A long segment whose translation reached the length limit goes again, in parts.
@@ -71,8 +73,10 @@ class TextSearch:
 
         batches = [
             batch
-            for lines, languages in texts
-            for batch in self._make_batches(model, self._segment(model, lines, languages).sources)
+            for segmented in (self._segment(model, *text) for text in texts)
+            for batch in self._make_batches(
+                model, segmented.sources, segmented.segmenter.target_prefix
+            )
         ]
         if not batches:
             return 0.0
@@ -95,7 +99,9 @@ class TextSearch:
         self.heartbeat()
         return segmented
 
-    def _make_batches(self, model: TranslationModel, encoded: list[list[int]]) -> list[_Batch]:
+    def _make_batches(
+        self, model: TranslationModel, encoded: list[list[int]], tags: list[int]
+    ) -> list[_Batch]:
         """Return the batches of `translate`, in slices that fit the limits of validation.
 
         With --max-len-a a batch decides how long its translations may be, so the two must agree.
@@ -104,14 +110,16 @@ class TextSearch:
         sources = SentencesInMemory([ids[:-1][: limit - 1] + ids[-1:] for ids in encoded])
         order = draw_order(len(sources), _ORDER_SEED)
         return [
-            _Batch(sources, whole[part], int(sources.lengths[whole].max()))
+            _Batch(sources, whole[part], int(sources.lengths[whole].max()), tags)
             for whole in batch_lines(sources, order, BatchLimits(DECODING_TOKENS))
             for part in batch_by_length(sources.lengths[whole], self.limits)
         ]
 
-    def _search_all(self, model: TranslationModel, segments: list[Segment]) -> dict[int, _Output]:
+    def _search_all(
+        self, model: TranslationModel, segments: list[Segment], tags: list[int]
+    ) -> dict[int, _Output]:
         """Return the output for each segment, by its index."""
-        batches = self._make_batches(model, [segment.source for segment in segments])
+        batches = self._make_batches(model, [segment.source for segment in segments], tags)
         by_batch = map_over_ranks(self.group, model, partial(self._search, model), batches)
         return {
             index: output
@@ -120,11 +128,16 @@ class TextSearch:
         }
 
     def _search(self, model: TranslationModel, batch: _Batch) -> list[_Output]:
-        sources, indices, width = batch
+        sources, indices, width, tags = batch
         generator = torch.Generator(model.device).manual_seed(int(indices[0]))  # for sampling
         with restart_if_out_of_memory("validation", ParallelCorpus("", sources, sources), indices):
             found = beam_search(
-                model, sources.take(indices), self.config, source_width=width, generator=generator
+                model,
+                sources.take(indices),
+                self.config,
+                tags=tags,
+                source_width=width,
+                generator=generator,
             )
         self.heartbeat()
         return [(best.tokens, best.reached_limit) for best, *_ in found]

@@ -1,0 +1,1 @@
+"""This package runs transformers' own encoder-decoders under mtdist's engine."""

@@ -1,0 +1,77 @@
+"""This module swaps the steps of a transformers network that are slow or inexact for mtdist's."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from mtdist.model.cpu_kernels import LayerNorm, apply_dropout, is_eager_cpu, look_up_rows
+
+ATTENTION = "mtdist"
+"""The name under which transformers knows `_attend`."""
+
+
+def replace_kernels(network: Any) -> None:
+    """Give the network's modules other `forward` methods, which compute the same functions."""
+    overflowing = network._keep_in_fp32_modules or ()
+    for name, module in network.named_modules():
+        if type(module) is nn.Dropout:
+            module.forward = partial(_drop, module)
+        elif type(module) is nn.LayerNorm:
+            module.forward = partial(LayerNorm.forward, module)
+        elif type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding"):
+            module.forward = partial(_embed, module)
+        elif name.rpartition(".")[2] in overflowing:
+            module.forward = partial(_project_without_overflow, module)
+
+
+def _drop(module: nn.Dropout, x: Tensor) -> Tensor:
+    return apply_dropout(x, module.p * module.training)
+
+
+def _embed(module: nn.Embedding, ids: Tensor) -> Tensor:
+    rows = look_up_rows(module.weight, ids, module.padding_idx)
+    return rows if (scale := getattr(module, "embed_scale", 1)) == 1 else rows * scale
+
+
+def _project_without_overflow(module: nn.Linear, x: Tensor) -> Tensor:
+    """Project in fp32 if `x` is fp16, which the output of T5's feed-forward would overflow."""
+    dtype = torch.float32 if x.dtype == torch.float16 else x.dtype
+    return F.linear(x.to(dtype), module.weight.to(dtype))
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float = 1.0,
+    position_bias: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Attend as torch's fused kernel does, which on a CPU has no dropout and no trainable bias."""
+    if not (is_eager_cpu(query) and module.training):
+        extras = {"position_bias": position_bias, **options}
+        return sdpa_attention_forward(module, query, key, value, mask, dropout, scaling, **extras)
+    scores = query @ key.mT
+    if scaling != 1:
+        scores *= scaling
+    if position_bias is not None:
+        scores += position_bias
+    if mask is None and module.is_causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril_()
+    if mask is not None:
+        scores += torch.where(mask, 0.0, torch.finfo(scores.dtype).min).to(scores.dtype)
+    weights = apply_dropout(scores.softmax(-1), dropout)
+    return (weights @ value).transpose(1, 2), None
+
+
+transformers.AttentionInterface.register(ATTENTION, _attend)
+transformers.AttentionMaskInterface.register(ATTENTION, sdpa_mask)

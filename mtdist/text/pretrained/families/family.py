@@ -1,0 +1,133 @@
+"""This module defines what differs between the families of pretrained models."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+from mtdist.config.options import Values
+from mtdist.errors import ConfigError
+from mtdist.text.pretrained.language_codes import (
+    UnknownLanguageError,
+    find_code,
+    is_same_language,
+    name_language,
+)
+from mtdist.text.pretrained.vocabulary import Vocabulary
+from mtdist.text.tokenizer import LanguagePair, Side
+
+
+class Prefixes(NamedTuple):
+    """These tokens go before a source, and after the token that starts the decoder."""
+
+    source: Sequence[str] = ()
+    target: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Family(ABC):
+    """A family turns a direction into the tags or the prompt that ask one model for it."""
+
+    name: ClassVar[str]
+    tokenizer_classes: ClassVar[tuple[str, ...]]
+    learning_rate: ClassVar[float] = 5e-5
+    """Adam's peak rate for fine-tuning all weights."""
+    tag_pattern: ClassVar[str | None] = None
+    """The pattern of a language's tag. Its one group is the language's code."""
+    tagged_sides: ClassVar[tuple[Side, ...]] = ()
+    """The sides whose language a tag names."""
+    converter_keys: ClassVar[Values] = {}
+    """What CTranslate2's converter needs in `config.json`, although newer files omit it."""
+
+    vocabulary: Vocabulary
+    stated: Sequence[LanguagePair]
+    """The directions that the model's own files name. An empty code stands for any language."""
+    trained: Sequence[LanguagePair]
+    """The directions that the model is used for, such as those of its fine-tuning."""
+
+    @classmethod
+    def claims(cls, tokenizer_class: str, tokens: Iterable[str]) -> bool:
+        """Return whether a tokenizer is of this family."""
+        return tokenizer_class in cls.tokenizer_classes
+
+    @classmethod
+    def find_tags(cls, tokens: Iterable[str]) -> dict[str, str]:
+        """Return the language tags among `tokens`, by their codes."""
+        matches = map(re.compile(cls.tag_pattern).fullmatch, tokens) if cls.tag_pattern else ()
+        return {match[1]: match[0] for match in matches if match}
+
+    @classmethod
+    def read_directions(
+        cls, config: Values, tokenizer_config: Values, tokens: Iterable[str]
+    ) -> list[LanguagePair]:
+        """Return the directions that a model's files name."""
+        return []
+
+    @abstractmethod
+    def make_prefixes(self, languages: LanguagePair) -> Prefixes:
+        """Return the tokens that ask for a direction, or raise a ConfigError if there are none."""
+
+    def require_known(self, languages: LanguagePair) -> None:
+        """Refuse to translate in a direction for which the model would write another language."""
+        self.make_prefixes(languages)
+
+    def require_trainable(self, languages: LanguagePair, added: Sequence[str]) -> None:
+        """Refuse to train on a direction, unless the model knows it or its codes were `added`."""
+        self.make_prefixes(languages)
+
+    def spell_tag(self, code: str) -> str:
+        """Return the tag for a language that the model lacks."""
+        raise NotImplementedError
+
+    def describe_direction(self, languages: LanguagePair, added: Sequence[str]) -> Values:
+        """Return the entries of `tokenizer_config.json` that make a direction the default.
+
+        `added` holds the tokens that the public model lacks, which a class may refuse as codes.
+        """
+        return {}
+
+    @cached_property
+    def tags(self) -> dict[str, str]:
+        """The model's language tags, by their codes."""
+        return self.find_tags(self.vocabulary.special)
+
+    def find_tag(self, code: str) -> str:
+        """Return the tag of a language, however the user spells its code."""
+        if (added := self.spell_tag(code)) in self.tags.values():
+            return added
+        return self.tags[find_code(code, self.tags)]
+
+    def list_new_tags(self, added: Sequence[str]) -> list[str]:
+        """Return the tags that the `added` languages need for the trained directions."""
+        named = {getattr(pair, side) for pair in self.trained for side in self.tagged_sides}
+        tags = [self.spell_tag(code) for code in added if code in named]
+        if malformed := set(tags) - set(self.find_tags(tags).values()):
+            raise ConfigError(
+                f"--add-languages: {min(malformed)} cannot be a tag of {self.name}. "
+                "Name the language by a code of two or three small letters."
+            )
+        return [tag for tag in tags if tag not in self.tags.values()]
+
+    def _split_prompt(self, languages: LanguagePair) -> list[str]:
+        """Return the tokens of T5's instruction to translate."""
+        source, target = (name_language(code) or code for code in languages)
+        ids = self.vocabulary.split(f"translate {source} to {target}:", "source")
+        return [self.vocabulary.tokens["source"][index] for index in ids]
+
+
+def require_among(languages: LanguagePair, known: Sequence[LanguagePair]) -> None:
+    """Refuse a direction that is not `known`. If none is known, the user is trusted."""
+    unknown = [
+        [code for code, own in zip(languages, pair, strict=True) if not _fits(code, own)]
+        for pair in known
+    ]
+    if known and all(unknown):
+        names = ",".join(dict.fromkeys(f"{s or '*'}-{t or '*'}" for s, t in known))
+        codes = ",".join(min(unknown, key=len))
+        raise UnknownLanguageError(codes, f"The model translates {names}, not {languages}.")
+
+
+def _fits(code: str, own: str) -> bool:
+    return not own or is_same_language(code, own)

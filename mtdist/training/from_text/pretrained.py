@@ -1,0 +1,125 @@
+"""This module fits a pretrained tokenizer to the languages and the characters of a run's text."""
+
+import logging
+import shlex
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from mtdist.config.options import Values, collect_options, to_flag
+from mtdist.config.sections.model import ModelConfig
+from mtdist.data.prepared.preparer import Preparer
+from mtdist.data.prepared.survey import CleanedCorpus
+from mtdist.errors import ConfigError, DataError
+from mtdist.logs import escape_controls
+from mtdist.model.pretrained.spec import PretrainedSpec, require_library
+from mtdist.text.pretrained.tokenizer import PretrainedTokenizer
+from mtdist.text.tokenizer import SIDES, LanguagePair
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE_PAIRS = 200_000  # of each corpus
+_MIN_OCCURRENCES, _MAX_NEW_CHARACTERS = 5, 4000
+_CHARACTERS_SHOWN = 20
+
+
+def require_applicable_options(spec: PretrainedSpec, given: Values) -> None:
+    """Refuse the flags that would change a pretrained model's shape or its tokenizer."""
+    fixed = {*collect_options(ModelConfig), "spm_model"} - set(spec.list_options())
+    if wrong := sorted(fixed & given.keys()):
+        raise ConfigError(f"{to_flag(wrong[0])} does not apply to {spec.name}. Drop the flag.")
+    for name in ("max_source_positions", "max_target_positions"):
+        if spec.max_positions and given.get(name, 0) > spec.max_positions:
+            raise ConfigError(f"{to_flag(name)} is at most {spec.max_positions} for {spec.name}.")
+    if given.get("lora_rank"):
+        require_library("peft")
+
+
+def extend_tokenizer(
+    stored: PretrainedTokenizer,
+    preparer: Preparer,
+    added_languages: Sequence[str],
+    origin: Path,
+    *,
+    is_continued: bool,
+) -> PretrainedTokenizer:
+    """Return the tokenizer for the run's directions, with the tags and characters that it lacks."""
+    trained = preparer.language_pairs
+    tokenizer = stored.with_languages(trained)
+    if is_continued and set(trained) != set(stored.language_pairs):
+        raise DataError(
+            f"{origin} is trained on {stored.languages}, but the text is {tokenizer.languages}.\n"
+            "Choose another --save-dir. To start from this model there, pass "
+            f"--finetune-from-model {shlex.quote(str(origin))}."
+        )
+    if not is_continued:
+        tokenizer = _add_languages(tokenizer, added_languages)
+        tokenizer = _add_characters(tokenizer, preparer.text.cleaned)
+    for languages in sorted(preparer.judged_directions.difference(trained)):
+        tokenizer.family.require_known(languages)
+    for languages in trained:
+        _log_prefixes(tokenizer, languages)
+    return tokenizer
+
+
+def _add_languages(tokenizer: PretrainedTokenizer, added: Sequence[str]) -> PretrainedTokenizer:
+    if unused := set(added).difference(*tokenizer.language_pairs):
+        raise ConfigError(f"--add-languages names {min(unused)}, but no training corpus holds it.")
+    if tags := tokenizer.family.list_new_tags(added):
+        if not tokenizer.has_shared_vocabulary:
+            raise ConfigError("--add-languages needs a model with one vocabulary for both sides.")
+        logger.info("new language tags: %s", " ".join(tags))
+    tokenizer = tokenizer.with_tokens(tags=tags)
+    for languages in tokenizer.language_pairs:
+        tokenizer.family.require_trainable(languages, added)
+    return tokenizer
+
+
+def _add_characters(
+    tokenizer: PretrainedTokenizer, corpora: Iterable[CleanedCorpus]
+) -> PretrainedTokenizer:
+    """Add the frequent characters that would be unknown, and report the others."""
+    missing = _count_missing_characters(tokenizer, corpora)
+    ranked = sorted(missing, key=lambda character: (-missing[character], character))
+    frequent = [c for c in ranked[:_MAX_NEW_CHARACTERS] if missing[c] >= _MIN_OCCURRENCES]
+    frequent = frequent if tokenizer.has_shared_vocabulary else []
+    if frequent:
+        logger.info("the model lacks these characters, which are added: %s", _show(frequent))
+    if rare := ranked[len(frequent) :]:
+        logger.warning("the model lacks these characters, which stay unknown: %s", _show(rare))
+    return tokenizer.with_tokens(characters=frequent)
+
+
+def _count_missing_characters(
+    tokenizer: PretrainedTokenizer, corpora: Iterable[CleanedCorpus]
+) -> Counter[str]:
+    """Count the characters that have no token, as the tokenizer's normalisation leaves them."""
+    vocabulary, unknown, missing = tokenizer.vocabulary, tokenizer.special_ids.unk, Counter[str]()
+    for corpus in corpora:
+        rows = corpus.pairs.sample_rows(corpus.kept, _SAMPLE_PAIRS)
+        for column, side in enumerate(SIDES, 1):
+            text = unicodedata.normalize("NFC", "".join(str(row[column]) for row in rows))
+            for written, count in Counter(text).items():
+                for character in "".join(vocabulary.normalize(written, side).split()):
+                    if unknown in vocabulary.split(character, side):
+                        missing[character] += count
+    return missing
+
+
+def _show(characters: Sequence[str]) -> str:
+    more = len(characters) - _CHARACTERS_SHOWN
+    shown = escape_controls(" ".join(characters[:_CHARACTERS_SHOWN]))
+    return shown + f" and {more:,} more" * (more > 0)
+
+
+def _log_prefixes(tokenizer: PretrainedTokenizer, languages: LanguagePair) -> None:
+    prefixes = tokenizer.family.make_prefixes(languages)
+    source, target = ("".join(tokens).replace("▁", " ").strip() for tokens in prefixes)
+    parts = [
+        f'each {side} begins with "{text}"'
+        for side, text in zip(SIDES, (source, target), strict=True)
+        if text
+    ]
+    if parts:
+        logger.info("%s, as %s has it: %s", languages, tokenizer.family.name, ", and ".join(parts))
