@@ -14,6 +14,8 @@ x-node: &node
     - MTDIST_SOURCE_LANG=${SOURCE_LANG:-}
     - MTDIST_TARGET_LANG=${TARGET_LANG:-}
     - MTDIST_LANG_PAIRS=${LANG_PAIRS:-}
+    - MTDIST_BASE_MODEL=${BASE_MODEL:-}
+    - HF_TOKEN
     # Without RECIPE this stays unset, so a data-bin gets multi30k and text gets mtdist's choices.
     - MTDIST_RECIPE${RECIPE:+=}${RECIPE:-}
     - MTDIST_TOKEN=${MTDIST_TOKEN:-}

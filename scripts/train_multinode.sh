@@ -19,6 +19,7 @@ Environment variables of the same names override the file, and flags override bo
   MTDIST_SOURCE_LANG    the language to translate from        -s
   MTDIST_TARGET_LANG    the language to translate into        -t
   MTDIST_LANG_PAIRS     several directions, as en-de,en-fr    --lang-pairs
+  MTDIST_BASE_MODEL     a model to start from; optional       --finetune-from-model
   MTDIST_RECIPE         a recipe's name, or a YAML file       --config (added on top)
   MTDIST_TOKEN          a secret that admits a node; optional
 
@@ -79,7 +80,7 @@ read_cluster_file() {
     [[ -f $cluster_file ]] || fail "There is no file $cluster_file."
     local line name value where number=0
     local -A settings=()
-    local names='NODE0_ADDRESS|PORT|DATA|SOURCE_LANG|TARGET_LANG|LANG_PAIRS|RECIPE|TOKEN'
+    local names='NODE0_ADDRESS|PORT|DATA|SOURCE_LANG|TARGET_LANG|LANG_PAIRS|BASE_MODEL|RECIPE|TOKEN'
     local setting="^(export[[:blank:]]+)?(MTDIST_($names))[[:blank:]]*=(.*)\$"
     local quoted=$'^[[:blank:]]*("([^"]*)"|\'([^\']*)\')([[:blank:]]+#.*)?$'
     local expansion='^[[:blank:]]*"?(\$[({]|`)'
@@ -145,6 +146,7 @@ flags+=(
     ${MTDIST_SOURCE_LANG:+--source-lang "$MTDIST_SOURCE_LANG"}
     ${MTDIST_TARGET_LANG:+--target-lang "$MTDIST_TARGET_LANG"}
     ${MTDIST_LANG_PAIRS:+--lang-pairs "$MTDIST_LANG_PAIRS"}
+    ${MTDIST_BASE_MODEL:+--finetune-from-model "$MTDIST_BASE_MODEL"}
 )
 
 if [[ ${MTDIST_RECIPE:-multi30k} != multi30k || " $*" =~ \ --(config|corpora)[\ =] ]] &&

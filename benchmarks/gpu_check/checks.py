@@ -7,6 +7,7 @@ import torch
 
 from mtdist.checkpoint.file import read_checkpoint
 
+from .finetuning import finetuning
 from .lab import Lab, NotRunError, require
 from .speed import speed
 from .toy import ALONE, SHORT_RUN, TOLERANCES, compare, prepare_data, train_models, train_on_cpu
@@ -213,6 +214,17 @@ CHECKS = {
     check.__name__: check
     for check in (
         *(precisions, nccl, fallback, learning, decoding, speed, resume, memory, killed_peer),
-        *(graphs, muon, rdrop, offloading, sharding, freezing, bench, doctor, compiling),
+        *(
+            finetuning,
+            graphs,
+            muon,
+            rdrop,
+            offloading,
+            sharding,
+            freezing,
+            bench,
+            doctor,
+            compiling,
+        ),
     )
 }

@@ -175,6 +175,32 @@ class LayerNorm(nn.LayerNorm):
         return result
 
 
+class _RmsNormIn16Bits(torch.autograd.Function):
+    """This function sums in fp32, as torch's reductions do, but makes no fp32 copy of its input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        mean_square = x.norm(dim=-1, keepdim=True).float().square_() / x.size(-1)
+        scale = mean_square.add_(eps).rsqrt_().to(x.dtype)
+        normalized = x * scale
+        ctx.save_for_backward(normalized, weight, scale)
+        return normalized * weight
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        normalized, weight, scale = ctx.saved_tensors
+        products = grad * normalized
+        weight_grad = products.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        along = products.mul_(weight).sum(-1, keepdim=True).div_(-len(weight))
+        return (grad * weight).addcmul_(normalized, along).mul_(scale), weight_grad, None
+
+
+def normalize_rms(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Apply RMS norm to a bf16 tensor on the CPU."""
+    result: Tensor = _RmsNormIn16Bits.apply(x, weight, eps)
+    return result
+
+
 class _LookupWithExactSums(torch.autograd.Function):
     """This function sums only the rows that were read in fp32, since a table may be very large."""
 

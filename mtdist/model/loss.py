@@ -18,6 +18,8 @@ ROW_MULTIPLE = 64
 _CPU_CHUNK_LOGITS = 2**22
 _GPU_CHUNK_LOGITS = 2**26
 _SUMMED_ROWS = 2**13
+# Each chunk adds to the whole matrix's gradient. With a large vocabulary, that outweighs the cache.
+_LARGE_VOCABULARY, _LARGE_CPU_CHUNK_LOGITS = 2**14, 2**25
 
 
 class Loss(NamedTuple):
@@ -95,6 +97,8 @@ class _OutputLoss(torch.autograd.Function):
         # fp16 cannot hold small probabilities; bf16 has the range of fp32.
         softmax_dtype = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype
         chunk_logits = _CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS
+        if needs_weight_grad and vocabulary > _LARGE_VOCABULARY:
+            chunk_logits = max(chunk_logits, _LARGE_CPU_CHUNK_LOGITS)
         chunk_rows = max(1, chunk_logits // vocabulary // ROW_MULTIPLE) * ROW_MULTIPLE
         hidden_sum = hidden[: len(target)].sum(0, dtype=torch.float32)
         # A CPU would copy the whole matrix to fp32 for one sum.
@@ -105,8 +109,7 @@ class _OutputLoss(torch.autograd.Function):
         target_logits, target_probabilities, divergences, hidden_grads = [], [], [], []
         offset_chunks, offset_grads = iter(() if offsets is None else offsets.split(chunk_rows)), []
         # The chunks leave `uniform_mass` out. Its part in both gradients follows from the sums.
-        if needs_weight_grad:
-            weight_grad = (hidden_sum * (-uniform_mass * gradient_scale)).repeat(vocabulary, 1)
+        weight_grad: Tensor | None = None
         for rows, labels in zip(hidden.split(chunk_rows), target.split(chunk_rows), strict=True):
             label_indices = row_starts[: len(labels)] + labels
             logits = matmul(rows, weight.T)
@@ -133,7 +136,10 @@ class _OutputLoss(torch.autograd.Function):
                 hidden_grads.append(matmul(grad, weight))
                 offset_grads += [] if columns is None else [grad[:, columns]]
             if needs_weight_grad:
-                weight_grad += matmul(grad.T, rows)
+                part = matmul(grad.T, rows)
+                weight_grad = part if weight_grad is None else weight_grad.float().add_(part)
+        if weight_grad is not None:
+            weight_grad -= (hidden_sum * (uniform_mass * gradient_scale)).to(weight_grad.dtype)
         if needs_hidden_grad:
             hidden_grad = torch.cat(hidden_grads)
             uniform_grad = weight_sum * (uniform_mass * gradient_scale)
@@ -143,7 +149,7 @@ class _OutputLoss(torch.autograd.Function):
             offset_grad[: len(target)] -= uniform_mass * gradient_scale
         ctx.save_for_backward(
             hidden_grad if needs_hidden_grad else None,
-            weight_grad.to(weight.dtype) if needs_weight_grad else None,
+            None if weight_grad is None else weight_grad.to(weight.dtype),
             offset_grad if offset_grads else None,
         )
 
@@ -164,5 +170,5 @@ class _OutputLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        grads = (None if saved is None else saved * grad for saved in ctx.saved_tensors)
+        grads = (None if saved is None else saved.mul_(grad) for saved in ctx.saved_tensors)
         return *grads, *[None] * 8

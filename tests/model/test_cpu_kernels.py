@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from mtdist.model.cpu_kernels import Dropout, LayerNorm, scaled_softmax
+from mtdist.model.cpu_kernels import Dropout, LayerNorm, normalize_rms, scaled_softmax
 
 
 @pytest.mark.parametrize("probability", [1e-6, 0.01, 0.1, 0.3, 0.9])
@@ -62,4 +62,19 @@ def test_layer_norm_in_bf16_has_exact_sums_and_keeps_only_its_input():
         return result, *torch.autograd.grad(result, [rows, *norm.parameters()], grad.to(dtype))
 
     for found, exact in zip(gradients(torch.bfloat16), gradients(torch.float64), strict=True):
+        assert (found - exact).norm() < 0.01 * exact.norm()
+
+
+def test_rms_norm_in_bf16_stays_near_the_exact_one():
+    torch.manual_seed(0)
+    x, weight, grad = 300 * torch.randn(7, 90, 64) + 100, torch.randn(64), torch.randn(7, 90, 64)
+    results = []
+    for dtype, normalize in (
+        (torch.bfloat16, normalize_rms),
+        (torch.float64, lambda x, weight, eps: torch.rms_norm(x, [64], weight, eps)),
+    ):
+        inputs = [each.bfloat16().to(dtype).requires_grad_() for each in (x, weight)]
+        result = normalize(*inputs, 1e-6)
+        results.append([result, *torch.autograd.grad(result, inputs, grad.to(dtype))])
+    for found, exact in zip(*results, strict=True):
         assert (found - exact).norm() < 0.01 * exact.norm()

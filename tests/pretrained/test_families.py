@@ -111,3 +111,22 @@ def test_the_search_finds_and_scores_what_transformers_does(family, beam, tiny_m
         scores = model.score_targets(sources, [[*tags, *best.tokens] for best in found])
     searched = torch.tensor([best.log_probabilities for best in found])
     torch.testing.assert_close(searched, scores.view(4, -1)[:, len(tags) :], rtol=0, atol=1e-4)
+
+
+def test_corrections_of_new_rows_get_the_gradient_of_their_rows(family, tiny_model, toy_pairs):
+    checkpoint = load_checkpoint(tiny_model(family))
+    sources, targets = encode(checkpoint.tokenizer, toy_pairs[:6])
+    ids = sorted({sources[0][-2], *targets[0][-3:-1]})
+    spec = replace(checkpoint.pretrained, new_rows=tuple(ids))
+    rows = {f"new_rows.{name}": torch.randn(len(ids), 32) / 4 for name in spec.token_matrices}
+    corrected = replace(checkpoint, pretrained=spec, weights=checkpoint.weights | rows)
+    models, losses = [each.build_model() for each in (corrected, corrected.merge())], []
+    models[0].freeze(["embeddings"])
+    for model in models:
+        losses.append(model(model.make_batch(sources, targets, CPU), 0.1, 3.0).smoothed)
+        losses[-1].backward()
+    torch.testing.assert_close(*losses)
+    found, merged = (model.named_weights() for model in models)
+    for name in spec.token_matrices:
+        expected = merged[name].grad[ids]
+        torch.testing.assert_close(found[f"new_rows.{name}"].grad, expected, rtol=1e-3, atol=1e-3)

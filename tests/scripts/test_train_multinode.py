@@ -92,11 +92,12 @@ def test_corpora_in_a_config_file_replace_the_data(start, tmp_path):
 def test_the_file_may_name_several_corpora_and_their_languages(start, checkout):
     with (checkout / "configs" / "cluster.env").open("a") as file:
         file.write('MTDIST_DATA=a "b" \\c.tsv:~/d.csv:$HOME/e.tmx\nMTDIST_LANG_PAIRS=en-de,en-fr\n')
-        file.write("MTDIST_SOURCE_LANG=en\nMTDIST_RECIPE=slow-link\n")
+        file.write("MTDIST_SOURCE_LANG=en\nMTDIST_RECIPE=slow-link\nMTDIST_BASE_MODEL=owner/name\n")
     config = config_of(start("node0", HOME="/home/me"))
     paths = [f'{checkout}/a "b" \\c.tsv', "/home/me/d.csv", "/home/me/e.tmx"]
     assert [str(entry.path) for entry in config.corpora] == paths
     assert (config.text.lang_pairs, config.link.sync_every) == (("en-de", "en-fr"), 50)
+    assert str(config.restore.finetune_from_model) == "owner/name"
 
     config = config_of(start("node0", "f.tsv", "g.tsv", "-t", "cs"))
     assert [str(entry.path) for entry in config.corpora] == ["f.tsv", "g.tsv"]

@@ -10,7 +10,13 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from mtdist.model.cpu_kernels import LayerNorm, apply_dropout, is_eager_cpu, look_up_rows
+from mtdist.model.cpu_kernels import (
+    LayerNorm,
+    apply_dropout,
+    is_eager_cpu,
+    look_up_rows,
+    normalize_rms,
+)
 
 ATTENTION = "mtdist"
 """The name under which transformers knows `_attend`."""
@@ -24,6 +30,8 @@ def replace_kernels(network: Any) -> None:
             module.forward = partial(_drop, module)
         elif type(module) is nn.LayerNorm:
             module.forward = partial(LayerNorm.forward, module)
+        elif hasattr(module, "variance_epsilon"):
+            module.forward = partial(_normalize_rms, module)
         elif type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding"):
             module.forward = partial(_embed, module)
         elif name.rpartition(".")[2] in overflowing:
@@ -32,6 +40,13 @@ def replace_kernels(network: Any) -> None:
 
 def _drop(module: nn.Dropout, x: Tensor) -> Tensor:
     return apply_dropout(x, module.p * module.training)
+
+
+def _normalize_rms(module: Any, x: Tensor) -> Tensor:
+    if is_eager_cpu(x) and x.dtype == torch.bfloat16:
+        return normalize_rms(x, module.weight, module.variance_epsilon)
+    result: Tensor = type(module).forward(module, x)
+    return result
 
 
 def _embed(module: nn.Embedding, ids: Tensor) -> Tensor:

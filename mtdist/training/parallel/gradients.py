@@ -20,6 +20,7 @@ from mtdist.training.parallel.parameters import ROW_LENGTH, FlatParameters, Loca
 # Enough buckets for the link to work while backward runs, even for a small model.
 _TARGET_BUCKET_COUNT = 8
 _MAX_BUCKET_ELEMENTS = 2**23
+_CPU_CHUNK_ELEMENTS = 2**17
 
 
 class Gradients(ABC):
@@ -106,8 +107,13 @@ class ReplicatedGradients(Gradients):
     def _accumulate(self, bucket: _Bucket) -> None:
         """Move the bucket's gradients from its parameters into the fp32 sum."""
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in bucket.parameters]
-        flat = [grad.flatten() for grad in grads]
-        bucket.total += torch.cat(flat) if len(flat) > 1 else flat[0]  # an embedding may be huge
+        flat = (
+            torch.cat([grad.flatten() for grad in grads]) if len(grads) > 1 else grads[0].flatten()
+        )
+        # A CPU first copies a 16-bit summand to fp32, so let that copy stay in its cache.
+        step = _CPU_CHUNK_ELEMENTS if flat.is_cpu else len(flat)
+        for total, summand in zip(bucket.total.split(step), flat.split(step), strict=True):
+            total += summand
         for parameter in bucket.parameters:
             parameter.grad = None
         bucket.pending = 0

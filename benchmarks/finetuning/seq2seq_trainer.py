@@ -1,0 +1,64 @@
+"""This program is the baseline: transformers' Seq2SeqTrainer, as its translation example runs it.
+
+After each update it logs the target tokens as mtdist does, so that both are timed alike.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import transformers
+
+PROMPT = "translate English to German: "
+
+
+class CountingTrainer(transformers.Seq2SeqTrainer):
+    """This trainer counts and logs the target tokens of each update."""
+
+    tokens = 0
+
+    def training_step(self, model, inputs, *arguments, **options):
+        count = int((inputs["labels"] >= 0).sum())
+        loss = super().training_step(model, inputs, *arguments, **options)
+        print(f"| train_inner | {json.dumps({'wpb': count})}", flush=True)
+        self.tokens += count
+        return loss
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("output")
+    parser.add_argument("--pairs", type=int, default=64)
+    parser.add_argument("--lr", type=float, default=5e-4)
+    parser.add_argument("--tokens", type=int, default=10**9)
+    parser.add_argument("--group-by-length", action="store_true")
+    arguments = parser.parse_args()
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(arguments.model)
+    rows = [json.loads(line)["translation"] for line in arguments.corpus.read_text().splitlines()]
+    examples = [dict(tokenizer(PROMPT + row["en"], text_target=row["de"])) for row in rows]
+    mean_tokens = arguments.pairs * sum(len(each["labels"]) for each in examples) / len(examples)
+    settings = transformers.Seq2SeqTrainingArguments(
+        arguments.output,
+        per_device_train_batch_size=arguments.pairs,
+        train_sampling_strategy="group_by_length" if arguments.group_by_length else "random",
+        learning_rate=arguments.lr,
+        max_steps=round(arguments.tokens / mean_tokens),  # where the rate has decayed to 0
+        bf16=True,
+        use_cpu=True,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
+    trainer = CountingTrainer(model, settings, collator, examples, processing_class=tokenizer)
+    trainer.train()
+    trainer.save_model()
+    print(f"trained on {trainer.tokens} target tokens")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""This module checks fine-tuning, on tiny random models that need no download."""
+
+from mtdist.errors import ConfigError
+from mtdist.model.pretrained.spec import require_library
+
+from .lab import Lab, NotRunError
+from .toy import TOLERANCES, compare, prepare_data
+
+_RUN = (
+    "train text/valid -s en -t xx --add-languages xx --valid-size 20 --dropout 0 --lr 0.002 "
+    "--max-tokens 512 --micro-batches-per-update 2 --max-update 10 --log-interval 1 "
+    "--fp16-init-scale 1 --precision fp32"
+)
+_FAMILIES = {"nllb": "--attention-dropout 0 --freeze embeddings", "flan": "--lora-rank 4"}
+
+
+def finetuning(lab: Lab) -> str:
+    """Fine-tuning follows the CPU, with LoRA or frozen embeddings, in each precision and sharded."""
+    try:
+        for library in ("transformers", "peft"):
+            require_library(library)
+    except ConfigError as error:
+        raise NotRunError(str(error)) from None
+    from tests.support.pretrained import write_tiny_model
+
+    prepare_data(lab)
+    findings = []
+    for family, flags in _FAMILIES.items():
+        write_tiny_model(family, lab.folder / family, lab.folder / "text")
+        run, cpu = f"{_RUN} --finetune-from-model {family} {flags}", f"{family}-cpu"
+        lab.run(f"{run} --cpu --save-dir {cpu}")
+        lab.run(*(f"{run} --precision {p} --save-dir {family}-{p}" for p in lab.precisions))
+        sharded = f"{run} --ddp-backend fully_sharded --no-fallback --save-dir {family}-sharded"
+        lab.finish(lab.start_pair(sharded))
+        findings += [compare(lab, f"{family}-{p}", cpu, TOLERANCES[p]) for p in lab.precisions]
+        findings.append(compare(lab, f"{family}-sharded", cpu))
+    return "\n".join(findings)
