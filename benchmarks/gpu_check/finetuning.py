@@ -15,7 +15,7 @@ _FAMILIES = {"nllb": "--attention-dropout 0 --freeze embeddings", "flan": "--lor
 
 
 def finetuning(lab: Lab) -> str:
-    """Fine-tuning follows the CPU, with LoRA or frozen embeddings, in each precision and sharded."""
+    """Fine-tuning with LoRA or frozen embeddings follows the CPU, in each precision and sharded."""
     try:
         for library in ("transformers", "peft"):
             require_library(library)

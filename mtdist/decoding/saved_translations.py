@@ -32,7 +32,7 @@ def choose_files(
     inputs = [*(s.path for s in systems), *(file for corpus in corpora for file in corpus.files)]
     files: dict[tuple[ModelSystem, EvaluationSet], Path] = {}
     for (position, system), test_set in product(enumerate(systems, 1), test_sets):
-        if isinstance(system, ModelSystem) and system.translates(test_set):
+        if isinstance(system, ModelSystem) and system.translates(test_set.corpus.languages):
             start = f"{position}-{system.path.stem}.{test_set.corpus.name}"
             end = f".{test_set.corpus.languages}.txt"
             paths = (folder / f"{start}{n if n > 1 else ''}{end}" for n in count(1))

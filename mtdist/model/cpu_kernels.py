@@ -165,14 +165,19 @@ class _LayerNormWithExactSums(torch.autograd.Function):
         return x_grad, weight_grads.flatten(0, -2).sum(0), grad.flatten(0, -2).sum(0), None
 
 
+def apply_layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
+    """Apply a layer norm. Its 16-bit gradients are summed in fp32."""
+    if not _needs_exact_sums(norm.weight):
+        return nn.LayerNorm.forward(norm, x)
+    result: Tensor = _LayerNormWithExactSums.apply(x, norm.weight, norm.bias, norm.eps)
+    return result
+
+
 class LayerNorm(nn.LayerNorm):
     """This layer norm sums its 16-bit gradients in fp32."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not _needs_exact_sums(self.weight):
-            return nn.LayerNorm.forward(self, x)
-        result: Tensor = _LayerNormWithExactSums.apply(x, self.weight, self.bias, self.eps)
-        return result
+        return apply_layer_norm(self, x)
 
 
 class _RmsNormIn16Bits(torch.autograd.Function):
@@ -182,14 +187,14 @@ class _RmsNormIn16Bits(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         mean_square = x.norm(dim=-1, keepdim=True).float().square_() / x.size(-1)
         scale = mean_square.add_(eps).rsqrt_().to(x.dtype)
-        normalized = x * scale
+        normalized: Tensor = x * scale
         ctx.save_for_backward(normalized, weight, scale)
         return normalized * weight
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         normalized, weight, scale = ctx.saved_tensors
-        products = grad * normalized
+        products: Tensor = grad * normalized
         weight_grad = products.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         along = products.mul_(weight).sum(-1, keepdim=True).div_(-len(weight))
         return (grad * weight).addcmul_(normalized, along).mul_(scale), weight_grad, None

@@ -1,4 +1,4 @@
-"""These tests download public models, and compare mtdist with transformers on their real weights."""
+"""These tests download public models, and compare mtdist with transformers on real weights."""
 
 import json
 import re

@@ -24,7 +24,7 @@ def choose_finetuning_options(
     tokens = count_planned_tokens(tier, size, given)
 
     has_adapters = (model | given)["lora_rank"]
-    choices = model | {
+    choices: Values = model | {
         "optimizer": "adam",
         "lr": [min(_MAX_LORA_RATE, _LORA_RATE_FACTOR * full_rate) if has_adapters else full_rate],
         "adam_betas": [0.9, 0.98],

@@ -48,7 +48,8 @@ def read_pretrained(path: Path, *, is_downloaded: bool = False) -> Checkpoint:
     require_library("transformers")
     import transformers
 
-    name, source = str(path), {"local_files_only": is_downloaded, "trust_remote_code": False}
+    name = str(path)
+    source: Values = {"local_files_only": is_downloaded, "trust_remote_code": False}
     with quietly(), _explaining_errors(path):
         config, _ = transformers.PreTrainedConfig.get_config_dict(name, **source)
         _require_supported(config, path)
@@ -149,7 +150,7 @@ def _read_license(name: str, is_downloaded: bool) -> str | None:
     """Return the licence that the model's card names, if it has one."""
     import huggingface_hub
     import yaml
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     with suppress(OSError, ValueError, yaml.YAMLError):
         card = cached_file(name, "README.md", local_files_only=is_downloaded)

@@ -1,5 +1,6 @@
 """This module swaps the steps of a transformers network that are slow or inexact for mtdist's."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,8 +12,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from mtdist.model.cpu_kernels import (
-    LayerNorm,
     apply_dropout,
+    apply_layer_norm,
     is_eager_cpu,
     look_up_rows,
     normalize_rms,
@@ -24,18 +25,20 @@ ATTENTION = "mtdist"
 
 def replace_kernels(network: Any) -> None:
     """Give the network's modules other `forward` methods, which compute the same functions."""
-    overflowing = network._keep_in_fp32_modules or ()
     for name, module in network.named_modules():
-        if type(module) is nn.Dropout:
-            module.forward = partial(_drop, module)
-        elif type(module) is nn.LayerNorm:
-            module.forward = partial(LayerNorm.forward, module)
-        elif hasattr(module, "variance_epsilon"):
-            module.forward = partial(_normalize_rms, module)
-        elif type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding"):
-            module.forward = partial(_embed, module)
-        elif name.rpartition(".")[2] in overflowing:
-            module.forward = partial(_project_without_overflow, module)
+        may_overflow = name.rpartition(".")[2] in (network._keep_in_fp32_modules or ())
+        if kernel := _project_without_overflow if may_overflow else _choose_kernel(module):
+            module.forward = partial(kernel, module)
+
+
+def _choose_kernel(module: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
+    if type(module) is nn.Dropout:
+        return _drop
+    if type(module) is nn.LayerNorm:
+        return apply_layer_norm
+    if type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding"):
+        return _embed
+    return _normalize_rms if hasattr(module, "variance_epsilon") else None
 
 
 def _drop(module: nn.Dropout, x: Tensor) -> Tensor:

@@ -125,8 +125,10 @@ def require_among(languages: LanguagePair, known: Sequence[LanguagePair]) -> Non
     ]
     if known and all(unknown):
         names = ",".join(dict.fromkeys(f"{s or '*'}-{t or '*'}" for s, t in known))
-        codes = ",".join(min(unknown, key=len))
-        raise UnknownLanguageError(codes, f"The model translates {names}, not {languages}.")
+        codes = min(unknown, key=len)
+        raise UnknownLanguageError(
+            ",".join(codes), f"The model translates {names}, not {languages}."
+        )
 
 
 def _fits(code: str, own: str) -> bool:
