@@ -173,11 +173,11 @@ def write_with_addition(folder, path, key, value):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("model.kind", "transformers", "a model of kind 'transformers'"),
+        ("model.kind", "future", "a model of kind 'future'"),
         ("model.base", {"sha256": "00"}, "the model field 'base'"),
         ("model.adapter", {"r": 8}, "the model field 'adapter'"),
         ("model.config.rotary", True, "the model option 'rotary'"),
-        ("tokenizer.kind", "transformers", "a tokenizer of kind 'transformers'"),
+        ("tokenizer.kind", "future", "a tokenizer of kind 'future'"),
         ("tokenizer.config", {}, "the tokenizer field 'config'"),
         ("anything", 1, "the section 'anything'"),
         ("adapter.lora_A", torch.ones(1), "the tensor 'adapter.lora_A'"),

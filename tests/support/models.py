@@ -31,3 +31,10 @@ def random_sentences(count, seed, longest=12, vocabulary=VOCABULARY):
         [*generator.choices(range(EOS + 1, vocabulary), k=generator.randrange(longest)), EOS]
         for _ in range(count)
     ]
+
+
+class LinearModel(torch.nn.Linear):
+    """This is as much of a model as an optimizer needs."""
+
+    def named_weights(self):
+        return dict(self.named_parameters())

@@ -15,7 +15,7 @@ from mtdist.training.optim.muon import Muon, orthogonalize
 from mtdist.training.parallel.gradients import ReplicatedGradients
 from mtdist.training.parallel.parameters import ROW_LENGTH, FlatParameters
 from mtdist.training.train_state import StepStats, TrainState
-from tests.support.models import CPU, random_model, random_sentences
+from tests.support.models import CPU, LinearModel, random_model, random_sentences
 from tests.support.word_model import RARE_WORD, T5_IDS, WordModel
 
 
@@ -24,7 +24,7 @@ def optimization(**options):
 
 
 def test_adam_adds_epsilon_before_the_bias_correction():
-    parameters = FlatParameters(torch.nn.Linear(4, 4), CPU, torch.float32)
+    parameters = FlatParameters(LinearModel(4, 4), CPU, torch.float32)
     config = optimization(adam_betas=(0.9, 0.98), adam_eps=0.1, weight_decay=0.3)
     optimizer, weights, mean, square = Adam(parameters, config), parameters.master.clone(), 0, 0
     for step in (1, 2, 3):
@@ -84,6 +84,7 @@ def test_a_diverging_loss_still_has_a_perplexity():
 
 def test_steps_too_small_for_bf16_add_up_in_the_master_weights():
     model = torch.nn.LayerNorm(4)
+    model.named_weights = lambda: dict(model.named_parameters())
     parameters = FlatParameters(model, CPU, torch.bfloat16)
     optimizer = Adam(parameters, optimization())
     for step in range(100):
@@ -157,7 +158,7 @@ def test_frozen_weights_have_no_master_gradient_or_moments():
 
 
 def test_gradients_are_gathered_without_waiting_for_the_device():
-    meta, model = torch.device("meta"), random_model(dropout=0.1)
+    meta, model = torch.device("meta"), random_model(dropout=0.1).to("meta")
     parameters = FlatParameters(model, meta, torch.bfloat16)
     gradients = ReplicatedGradients(parameters, Group())
     gradients.add(model(pack_pairs(*[random_sentences(5, 1)] * 2, meta)).smoothed, is_last=True)

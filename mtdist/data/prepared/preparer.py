@@ -94,9 +94,10 @@ class Preparer:
             tokenizer = tokenizer.with_paragraphs(True)
         files = {name: _hash(content) for name, content in tokenizer.to_files().items()}
 
-        corpora, with_noise = [corpus.pairs for corpus in text.cleaned], options.noise_share > 0
+        with_noise = options.noise_share > 0
 
         def write_ids(folder: Path) -> None:
+            corpora = [corpus.pairs for corpus in text.cleaned]
             write_token_ids(folder, corpora, splits(), tokenizer, with_noise=with_noise)
 
         ids = TokenIds(self._cache.get("ids", [text.key, valid_size, files, with_noise], write_ids))

@@ -15,7 +15,7 @@ from mtdist.training.parallel.parameters import FlatParameters
 from mtdist.training.parallel.timing import RankTiming, RankTimings
 from mtdist.training.reports.link_cost import LinkCost
 from mtdist.training.train_state import TrainState
-from tests.support.models import CPU
+from tests.support.models import CPU, LinearModel
 from tests.support.requirements import slow
 from tests.support.runs import (
     assert_close_state,
@@ -73,7 +73,7 @@ def test_int4_carries_every_pair_of_levels_that_can_share_a_byte():
 
 
 def test_the_outer_step_is_nesterovs():
-    parameters = FlatParameters(torch.nn.Linear(4, 4), CPU, torch.float32)
+    parameters = FlatParameters(LinearModel(4, 4), CPU, torch.float32)
     outer = OuterOptimizer(parameters, LinkConfig(sync_every=5), IdenticalRanks())
     expected = parameters.master.clone()
     oracle = torch.optim.SGD([expected], lr=0.7, momentum=0.5, nesterov=True)
@@ -87,7 +87,7 @@ def test_the_outer_step_is_nesterovs():
 
 
 def test_short_rounds_move_the_weights_at_the_pace_of_whole_ones():
-    parameters = FlatParameters(torch.nn.Linear(4, 4), CPU, torch.float32)
+    parameters = FlatParameters(LinearModel(4, 4), CPU, torch.float32)
     outer = OuterOptimizer(parameters, LinkConfig(sync_every=50), IdenticalRanks())
     rates = []
     for updates in (*[50] * 20, 1, 22, 50):
