@@ -79,5 +79,5 @@ def test_the_manuals_commands_run_at_a_small_size(processes, test_data, tmp_path
         "before and after" in processes.mtdist(*training, *small, env=online).finish(0, 600).stdout
     )
     for arguments in others:
-        processes.mtdist(*arguments, env=online).finish(0, 600)
+        assert "HTTP" not in processes.mtdist(*arguments, env=online).finish(0, 600).output
     assert "base_model: google-t5/t5-small" in (tmp_path / "my-model/README.md").read_text()

@@ -83,14 +83,14 @@ def test_a_diverging_loss_still_has_a_perplexity():
 
 
 def test_steps_too_small_for_bf16_add_up_in_the_master_weights():
-    model = torch.nn.LayerNorm(4)
-    model.named_weights = lambda: dict(model.named_parameters())
+    model = LinearModel(1, 4)
+    torch.nn.init.ones_(model.weight)
     parameters = FlatParameters(model, CPU, torch.bfloat16)
     optimizer = Adam(parameters, optimization())
     for step in range(100):
         optimizer.step([torch.ones_like(parameters.master)], 1, 1e-3, step)
     assert model.weight.dtype == torch.bfloat16
-    assert model.weight.tolist() == pytest.approx([0.9] * 4, abs=0.004)
+    assert model.weight[:, 0].tolist() == pytest.approx([0.9] * 4, abs=0.004)
 
 
 class RecordingGroup(Group):

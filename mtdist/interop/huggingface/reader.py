@@ -4,6 +4,7 @@ transformers does the downloading and the loading. It runs no remote code, and u
 but tensors.
 """
 
+import logging
 import os
 import pickle
 import tempfile
@@ -40,6 +41,7 @@ DIRECTIONS_KEY = "language_pairs"
 _MODEL_TYPES = ("marian", "m2m_100", "mbart", "bart", "t5", "mt5", "blenderbot")
 _SUPPORTED = "OPUS-MT, NLLB, M2M100, mBART-50, BART, T5, flan-T5, mT5 and MADLAD"
 _ID_KEYS = ("bos_token_id", "pad_token_id", "eos_token_id", "decoder_start_token_id")
+_HUB_LOGGERS = ("huggingface_hub", "httpx", "httpx2")  # the last two log every request
 _T5_POSITIONS = 512  # T5 has no limit, but was trained on no more
 
 
@@ -162,21 +164,24 @@ def _read_license(name: str, is_downloaded: bool) -> str | None:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hide the library's advice, which is for its own users, and bars that no terminal shows."""
-    from transformers.utils import logging
+    from transformers.utils import logging as library
 
     # Otherwise the library asks the hub to convert old weights, and downloads them a second time.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
+    loggers = [library.get_logger(), *map(logging.getLogger, _HUB_LOGGERS)]
+    levels, had_bars = {each: each.level for each in loggers}, library.is_progress_bar_enabled()
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
     if not are_progress_bars_enabled():
-        logging.disable_progress_bar()
+        library.disable_progress_bar()
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.set_verbosity(verbosity)
+        for logger, level in levels.items():
+            logger.setLevel(level)
         if had_bars:
-            logging.enable_progress_bar()
+            library.enable_progress_bar()
 
 
 @contextmanager
