@@ -45,6 +45,7 @@ def layer_norm_backward(
 def configure_compiler() -> None:
     """Set torch.compile up for batches of changing shape, and for restarts."""
     # The compiler's modules take seconds to import, so only a run that compiles imports them.
+    from torch._dynamo import config as dynamo_config
     from torch._functorch import config as autograd_config
     from torch.fx.experimental import _config as shapes_config
 
@@ -52,6 +53,8 @@ def configure_compiler() -> None:
     autograd_config.autograd_cache_allow_custom_autograd_functions = True
     # Without this, sizes that happen to be equal in the first batch are compiled as always equal.
     shapes_config.use_duck_shape = False
+    # All layers of a transformers model count towards one limit, each with and without masks.
+    dynamo_config.recompile_limit = 64
 
 
 def mark_dynamic(dimensions: Iterable[tuple[Tensor, int]]) -> None:

@@ -21,6 +21,7 @@ from mtdist.interop.huggingface.writer import write_huggingface
 from mtdist.interop.loading import load_with_data
 from mtdist.interop.usage_example import UsageExample
 from mtdist.text.native_tokenizer import as_native
+from mtdist.text.pretrained.language_codes import is_same_language
 from mtdist.text.pretrained.tokenizer import PretrainedTokenizer
 
 logger = logging.getLogger(__name__)
@@ -85,7 +86,10 @@ def _write_pretrained(
     assert isinstance(tokenizer, PretrainedTokenizer)
     if config.source_lang or config.target_lang or not tokenizer.language_pairs:
         first = tokenizer.choose_direction(config.source_lang, config.target_lang)
-        tokenizer = tokenizer.with_languages([*dict.fromkeys([first, *tokenizer.language_pairs])])
+        known = tokenizer.language_pairs
+        if first not in known:  # the model may have it under other codes
+            first = next((p for p in known if all(map(is_same_language, first, p))), first)
+        tokenizer = tokenizer.with_languages([*dict.fromkeys([first, *known])])
     usage = PretrainedExport(config, checkpoint, spec, tokenizer, staging).write()
     library = "transformers" if config.to == "huggingface" else config.to
     return usage, write_model_card(spec, tokenizer, usage, library)

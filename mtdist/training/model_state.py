@@ -1,6 +1,7 @@
 """This module builds the model and its optimizer from a starting point, and saves them again."""
 
 import logging
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -75,6 +76,14 @@ class ModelState:
         weights = parameters.gather_weights()
         model = build_model(self._config.model, self.tokenizer, weights, self._pretrained)
         return model.to(parameters.device, parameters.dtype)
+
+    def release_memory(self) -> None:
+        """Free the weights and the training state of a finished run. They are unusable after it."""
+        parameters, moments = self.parameters, chain(*self._moments.values())
+        weights = () if parameters.is_sharded else parameters.model.parameters()
+        for tensor in (*weights, *parameters.masters, *self.gradients.totals, *moments):
+            if (storage := tensor.untyped_storage()).resizable():  # unless numpy has seen it
+                storage.resize_(0)
 
     def snapshot(self, score: Score | None, *, keep: bool) -> Checkpoint:
         """Return a checkpoint that further training does not change.

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 from statistics import fmean
 
 import pytest
@@ -12,6 +13,7 @@ import transformers
 from mtdist import DataError, Translator, evaluate
 from mtdist.checkpoint.file import read_checkpoint
 from mtdist.interop.loading import load_checkpoint
+from mtdist.text.tokenizer import LanguagePair
 from tests.support.exports import run_export, run_python
 from tests.support.pretrained import FAMILIES
 from tests.support.runs import assert_same_state, records
@@ -244,3 +246,50 @@ def test_mtdist_reads_its_own_export(in_process, corpus, finetune, tmp_path):
     finetune(folder, "--max-update", 1, *UNSCORED, languages=("--lang-pairs", "en-de,en-fr"))
     end, start = (records(tmp_path / run, "valid") for run in ("native", "run"))
     assert start[0]["nll_loss"] == pytest.approx(end[-3]["nll_loss"], abs=1e-3)
+
+
+def test_two_varieties_of_a_language_are_told_apart(in_process, tiny_model, toy_text, tmp_path):
+    for code, side in {"en": "en", "pt_BR": "xx", "pt_PT": "xx"}.items():
+        shutil.copy(toy_text / f"valid.{side}", tmp_path / f"text.{code}")
+    run = ("text", "--lang-pairs", "en-pt_BR,en-pt_PT", "--max-update", 1, "--no-save")
+    run += ("--disable-validation", "--finetune-from-model")
+    refusal = in_process.train(*run, tiny_model("nllb")).finish(2).output
+    assert "one code for both pt_BR and pt_PT" in refusal
+    output = in_process.train(*run, tiny_model("nllb"), "--add-languages", "pt_PT").finish().output
+    assert 'begins with "por_Latn"' in output
+    assert 'begins with "pt_PT_Zzzz"' in output
+    tokenizer = load_checkpoint(tiny_model("bart")).tokenizer
+    pairs = [LanguagePair("en", code) for code in ("pt_BR", "pt_PT")]
+    prompt = tokenizer.with_languages(pairs).get_source_prefix(pairs[0])
+    assert tokenizer.decode(prompt) == "translate English to Portuguese (Brazil):"
+
+
+def test_a_run_knows_its_base_by_content_and_keeps_its_adapters_through_a_reset(
+    finetune, in_process, corpus, tiny_model, tmp_path
+):
+    flags = ("--lora-rank", 2, "--max-update", 1, *UNSCORED)
+    finetune("t5", *flags)
+    copy = shutil.copytree(tiny_model("t5"), tmp_path / "copy")
+    assert "done once already" in finetune(copy, *flags).output
+    assert "did not start from" in finetune("flan", *flags, exit_code=3).output
+
+    run = (corpus, "-s", "en", "-t", "de", "--save-dir", "run", *QUICK, *flags[2:])
+    in_process.train(*run, "--reset-optimizer").finish()
+    run_export(tmp_path / "run/checkpoint_last.pt", "peft", tmp_path / "adapters", "-s", "eng")
+    assert (
+        "Use --finetune-from-model"
+        in in_process.train(*run, "--restore-file", copy).finish(2).output
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["t5", "nllb"])
+def test_compiled_layers_give_the_same_losses(family, finetune, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    flags = (*LEARNING, "--log-interval", 1, "--checkpoint-activations")
+    flags += ("--attention-dropout", 0) if family == "nllb" else ()
+    finetune(family, *flags, save_dir="plain")
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        assert "without --compile" not in finetune(family, *flags, "--compile").output
+    found, expected = (records(tmp_path / run, "train_inner")[-1] for run in ("run", "plain"))
+    assert found["loss"] == pytest.approx(expected["loss"], abs=2e-3)

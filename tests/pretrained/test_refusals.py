@@ -29,10 +29,17 @@ def test_a_code_with_one_match_is_mapped(code, expected):
     assert find_code(code, NLLB_CODES) == expected
 
 
+def test_the_same_code_in_another_spelling_beats_its_relatives():
+    known = ["ara", "arb", "ara_Latn", "jpn", "jpn_Hira", "pt", "pt_BR", "pbt"]
+    found = [find_code(code, known) for code in ("ar", "ja", "pt-BR", "ps")]
+    assert found == ["ara", "jpn", "pt_BR", "pbt"]
+
+
 @pytest.mark.parametrize(
     ("code", "message"),
     [
         ("zh", "several codes for zh: zho_Hans, zho_Hant"),
+        ("no", "several codes for no: nno_Latn, nob_Latn"),
         ("due_Latn", r"nearest codes are .*deu_Latn \(German\)"),
         ("sr_Latn", r"nearest codes are srp_Cyrl"),
         ("br", r"no code for br \(Breton\)(?s:.*)--add-languages br"),

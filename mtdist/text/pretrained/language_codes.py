@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Collection
 
 import langcodes
+from langcodes.data_dicts import MACROLANGUAGES
 
 from mtdist.errors import ConfigError
 
@@ -23,7 +24,12 @@ def find_code(code: str, known: Collection[str]) -> str:
     """Return the one code in `known` that names the same language as `code`."""
     if code in known:
         return code
-    matches = [other for other in known if is_same_language(code, other)]
+    parsed = _parse(code)
+    matches = (
+        [other for other in known if parsed and _parse(other) == parsed]
+        or [other for other in known if is_same_language(code, other)]
+        or [other for other in known if _find_macrolanguage(other) == str(parsed)]
+    )
     if len(matches) > 1:
         raise ConfigError(
             f"The model has several codes for {code}: {', '.join(sorted(matches))}. "
@@ -51,6 +57,17 @@ def name_language(code: str) -> str | None:
     """Return the English name of a language, or None if the code is not a registered one."""
     language = _parse(code)
     return language.language_name() if language else None
+
+
+def name_variety(code: str) -> str:
+    """Return a name with the code's script or territory, such as "Portuguese (Brazil)"."""
+    language = _parse(code)
+    return language.display_name() if language else code
+
+
+def _find_macrolanguage(code: str) -> str | None:
+    """Return "no" for "nob_Latn", or None for a language that is no member of another."""
+    return MACROLANGUAGES.get(_find_language(code))
 
 
 def _find_language(code: str) -> str:

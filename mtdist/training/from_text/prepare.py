@@ -52,6 +52,8 @@ class StartingModel:
     path: Path
     model: Values
     pretrained: PretrainedSpec | None
+    is_new_run: bool
+    """Whether --finetune-from-model names it, so that a pretrained model may gain tokens."""
     options: Values
     """The options of the checkpoint's run if this run continues it, and otherwise empty."""
     language_pairs: list[LanguagePair]
@@ -186,6 +188,8 @@ def _adopt_tokenizer(start: StartingModel, preparer: Preparer, given: Values) ->
     origin, is_continued = start.path, bool(start.options)
     if isinstance(tokenizer, PretrainedTokenizer):
         added = given.get("add_languages") or ()
-        return extend_tokenizer(tokenizer, preparer, added, origin, is_continued=is_continued)
+        return extend_tokenizer(
+            tokenizer, preparer, added, origin, is_continued=not start.is_new_run
+        )
     tokenizer = adopt_subwords(tokenizer, spm_files, origin)
     return adopt_directions(tokenizer, preparer.language_pairs, origin, is_continued=is_continued)

@@ -5,6 +5,7 @@ import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import combinations
 from pathlib import Path
 
 from mtdist.config.options import Values, collect_options, to_flag
@@ -14,6 +15,7 @@ from mtdist.data.prepared.survey import CleanedCorpus
 from mtdist.errors import ConfigError, DataError
 from mtdist.logs import escape_controls
 from mtdist.model.pretrained.spec import PretrainedSpec, require_library
+from mtdist.text.pretrained.language_codes import UnknownLanguageError
 from mtdist.text.pretrained.tokenizer import PretrainedTokenizer
 from mtdist.text.tokenizer import SIDES, LanguagePair
 
@@ -56,6 +58,7 @@ def extend_tokenizer(
     if not is_continued:
         tokenizer = _add_languages(tokenizer, added_languages)
         tokenizer = _add_characters(tokenizer, preparer.text.cleaned)
+    _require_distinct_targets(tokenizer)
     for languages in sorted(preparer.judged_directions.difference(trained)):
         tokenizer.family.require_known(languages)
     for languages in trained:
@@ -74,6 +77,15 @@ def _add_languages(tokenizer: PretrainedTokenizer, added: Sequence[str]) -> Pret
     for languages in tokenizer.language_pairs:
         tokenizer.family.require_trainable(languages, added)
     return tokenizer
+
+
+def _require_distinct_targets(tokenizer: PretrainedTokenizer) -> None:
+    """Refuse two target languages that the model would be asked for in the same way."""
+    for first, second in combinations(tokenizer.language_pairs, 2):
+        prefixes = [tokenizer.family.make_prefixes(pair) for pair in (first, second)]
+        if first.source == second.source and prefixes[0] == prefixes[1]:
+            finding = f"The model has one code for both {first.target} and {second.target}."
+            raise UnknownLanguageError(second.target, finding)
 
 
 def _add_characters(

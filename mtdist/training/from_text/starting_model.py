@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from mtdist.checkpoint.file import Checkpoint, read_train_state_values
-from mtdist.checkpoint.file_types import is_hub_name
+from mtdist.checkpoint.file_types import is_hub_name, is_pretrained
 from mtdist.checkpoint.names import LAST, PREVIOUS
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import Values, flatten
@@ -54,15 +54,20 @@ def _has_new_request(config: TrainConfig, last: Path) -> bool:
 
 
 def _describe(path: Path, config: TrainConfig, *, is_continued: bool) -> Values:
+    is_new_run = bool(config.restore.finetune_from_model) and not is_continued
+    if is_pretrained(path) and not is_new_run:
+        raise ConfigError(f"{path} holds no run to continue. Use --finetune-from-model.")
     checkpoint = _load(path, config)
     model, spec = flatten(checkpoint.model_config), checkpoint.pretrained
     if spec:
         model = {name: model[name] for name in spec.list_options()}
-    model["lora_rank"] *= is_continued  # a new run merges the adapters
+    if is_new_run:  # which merges any adapters
+        model["lora_rank"] = 0
     return {
         "path": path,
         "model": model,
         "pretrained": spec,
+        "is_new_run": is_new_run,
         "options": load_training_options(path) if is_continued else {},
         "language_pairs": list(checkpoint.tokenizer.language_pairs),
         "tokenizer_files": checkpoint.tokenizer.to_files(),

@@ -4,6 +4,7 @@ A run records the requests that it has applied. So the same command, run again o
 supervisor, resumes from the run's own checkpoints.
 """
 
+import hashlib
 import logging
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -25,6 +26,8 @@ from mtdist.training.train_state import RestoreRequest, TrainState
 from mtdist.training.validation.validator import make_score
 
 logger = logging.getLogger(__name__)
+
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
 def make_restore_request(config: TrainConfig) -> RestoreRequest | None:
@@ -66,7 +69,8 @@ def restore_checkpoint(
     config, request = data.config, make_restore_request(data.config)
     last_state = read_train_state(last, data) if last else None
     applied = last_state.restores if last_state else []
-    if request and was_applied(request, folder.path, applied):
+    # After a restart, rank 0 may be a node whose flags name another path, or none that exists.
+    if request and ((is_restart and last) or was_applied(request, folder.path, applied)):
         if not is_restart:
             _require_unchanged_file(request, folder, applied)
         logger.info("%s: done once already, so the run resumes", _format_as_flags(request))
@@ -81,7 +85,8 @@ def restore_checkpoint(
         return None
     origin = path or LAST
     if source.pretrained:
-        source = adapt_pretrained(source, data, origin, is_new_run="optimizer" in resets)
+        is_new_run = bool(config.restore.finetune_from_model and resets)
+        source = adapt_pretrained(source, data, origin, is_new_run=is_new_run)
     else:
         tokenizer = _adapt_tokenizer(source.tokenizer, data.tokenizer, resets, origin)
         source = replace(source, tokenizer=tokenizer)
@@ -102,8 +107,7 @@ def restore_checkpoint(
     if last_state and train_state.best is None:  # new scores must compare with none in the folder
         train_state.score_resets = max(train_state.score_resets, last_state.score_resets + 1)
 
-    is_hashed = path and path.is_file() and path != folder.find_foreign_file(LAST)
-    sha256 = hash_file(path) if path and is_hashed else None
+    sha256 = _hash_model(path) if path != folder.find_foreign_file(LAST) else None
     train_state.restores = [*applied, replace(request or RestoreRequest(None, []), sha256=sha256)]
     logger.info("starting from %s; reset: %s", origin, ", ".join(resets) or "nothing")
     run_id = _choose_run_id(source, path, last, folder, config)
@@ -172,7 +176,15 @@ def was_applied(request: RestoreRequest, save_dir: Path, applied: list[RestoreRe
     if any(earlier.file == request.file for earlier in similar):
         return True
     path, hashes = _locate(request, save_dir), {earlier.sha256 for earlier in similar}
-    return bool(hashes and path and path.is_file() and hash_file(path) in hashes)
+    return bool(hashes - {None} and _hash_model(path) in hashes - {None})
+
+
+def _hash_model(path: Path | None) -> str | None:
+    """Return the hash of a checkpoint, or of the weights in a folder, if there are any."""
+    if path is None or not path.is_dir():
+        return hash_file(path) if path and path.is_file() else None
+    files = sorted(file for pattern in _WEIGHT_FILES for file in path.glob(pattern))
+    return hashlib.sha256("".join(map(hash_file, files)).encode()).hexdigest() if files else None
 
 
 def _require_unchanged_file(
@@ -180,12 +192,12 @@ def _require_unchanged_file(
 ) -> None:
     """Refuse a path that the run has started from, if it holds another model by now."""
     path = _locate(request, folder.path)
-    if path is None or not path.is_file():
+    if path is None:
         return
     target = path.resolve()
     is_saved_by_run = target.parent == folder.path.resolve() and is_checkpoint_name(target)
     hashes = {earlier.sha256 for earlier in applied if earlier.resets == request.resets} - {None}
-    if hashes and not is_saved_by_run and hash_file(path) not in hashes:
+    if hashes and not is_saved_by_run and _hash_model(path) not in {*hashes, None}:
         raise DataError(
             f"{path} now holds another model than the one that the run in {folder.path} started "
             "from.\nChoose another --save-dir to start from the new one, or drop the flag to "

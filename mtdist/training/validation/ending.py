@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from mtdist.checkpoint.file import Score, read_checkpoint, read_summary, read_train_state_values
 from mtdist.checkpoint.folder import SaveFolder
@@ -102,7 +103,11 @@ def _load_model(
         except DataError as error:
             logger.warning("%s", error)
     if checkpoint := broadcast_checkpoint(checkpoint, group, heartbeat):
-        model = checkpoint.build_model().to(state.parameters.device)  # in fp32, as translate
+        device, dtype = state.parameters.device, torch.float32  # as translate
+        if checkpoint.pretrained:  # which may fit only alone, and in the precision of its training
+            dtype = state.parameters.dtype
+            state.release_memory()
+        model = checkpoint.build_model().to(device, dtype)
         return model, group.all_gather_list(best.num_updates)[0]
     return state.gather_model(), state.train_state.num_updates
 

@@ -14,6 +14,7 @@ from mtdist.text.pretrained.language_codes import (
     find_code,
     is_same_language,
     name_language,
+    name_variety,
 )
 from mtdist.text.pretrained.vocabulary import Vocabulary
 from mtdist.text.tokenizer import LanguagePair, Side
@@ -113,6 +114,8 @@ class Family(ABC):
     def _split_prompt(self, languages: LanguagePair) -> list[str]:
         """Return the tokens of T5's instruction to translate."""
         source, target = (name_language(code) or code for code in languages)
+        if sum(name_language(code) == target for code in {t for _, t in self.trained}) > 1:
+            target = name_variety(languages.target)
         ids = self.vocabulary.split(f"translate {source} to {target}:", "source")
         return [self.vocabulary.tokens["source"][index] for index in ids]
 

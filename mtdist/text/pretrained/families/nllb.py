@@ -13,7 +13,7 @@ class Nllb(Family):
 
     name = "NLLB"
     tokenizer_classes = ("NllbTokenizer",)
-    tag_pattern = r"([a-z]{2,3}_[A-Z][a-z]{3})"
+    tag_pattern = r"([a-z]{2,3}(?:_\w+)?_[A-Z][a-z]{3})"
     tagged_sides = SIDES
 
     @classmethod
@@ -31,7 +31,9 @@ class Nllb(Family):
         return Prefixes([self.find_tag(languages.source)], [self.find_tag(languages.target)])
 
     def spell_tag(self, code: str) -> str:
-        return code if "_" in code else f"{code}_Zzzz"  # ISO 15924's code for an unnamed script
+        return (
+            code if self.find_tags([code]) else f"{code}_Zzzz"
+        )  # ISO 15924's code for an unnamed script
 
     def describe_direction(self, languages: LanguagePair, added: Sequence[str]) -> Values:
         return dict(zip(("src_lang", "tgt_lang"), map(self.find_tag, languages), strict=True))
