@@ -1,5 +1,6 @@
 """This module builds the model and its optimizer from a starting point, and saves them again."""
 
+import gc
 import logging
 from itertools import chain
 
@@ -131,6 +132,8 @@ def _build_starting_model(
     """Return the same model on every rank. It takes the weights away from `start`."""
     torch.manual_seed(config.optimization.seed)
     weights, start.weights = start.weights, {}  # so that each is freed once it is on the device
+    if start.pretrained:
+        gc.collect()  # the networks that read and adapted these weights still hold them, in cycles
     model = build_model(config.model, start.tokenizer, weights or None, start.pretrained).train()
     model.freeze(config.optimization.freeze or ())
     if not weights:
