@@ -30,7 +30,7 @@ def main() -> None:
     torch.compile = partial(torch.compile, backend="aot_eager")
     shape = resolve(ModelConfig, [], {"arch": "transformer_tiny", "attention_dropout": 0.1})
     model, config = Transformer(shape, VOCABULARY, VOCABULARY), ParallelConfig(compile=True)
-    parallelize(model, config, LinkConfig(), device, DTYPES[precision], Group())
+    parallelize(model.to(device), config, LinkConfig(), device, DTYPES[precision], Group())
     for count, *widths in BATCHES:
         sides = ([[5] * (width - 1 - i % 3) + [EOS] for i in range(count)] for width in widths)
         model(pack_pairs(*sides, device)).smoothed.backward()

@@ -48,7 +48,7 @@ def test_odd_spaces_that_the_model_never_saw_are_folded(checkpoint, monkeypatch)
     sources = []
     search = Searcher.search_segments
     monkeypatch.setattr(
-        Searcher, "search_segments", lambda s, x, lines: sources.extend(x) or search(s, x, lines)
+        Searcher, "search_segments", lambda s, x, *rest: sources.extend(x) or search(s, x, *rest)
     )
     mtdist.Translator(checkpoint, max_len_b=2).translate(
         ["The dog sees.", "The\u00a0dog\u3000sees."]

@@ -16,7 +16,7 @@ def compiled_model(monkeypatch, backend, device, dtype):
     torch.compiler.reset()
     counters.clear()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    model = random_model(dropout=0.1, attention_dropout=0.1)
+    model = random_model(dropout=0.1, attention_dropout=0.1).to(device)
     parallelize(model, ParallelConfig(compile=True), LinkConfig(), device, dtype, Group())
     return model
 

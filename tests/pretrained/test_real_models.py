@@ -67,6 +67,7 @@ def test_t5_translates_as_it_does_in_transformers(chat):
     assert found == tokenizer.batch_decode(outputs, skip_special_tokens=True)
 
 
+@pytest.mark.no_fork  # a fork would have the hub turned off already
 def test_the_manuals_commands_run_at_a_small_size(processes, test_data, tmp_path):
     (script,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/finetuning.md").read_text(), re.S)
     lines = (test_data / "chat/train.jsonl").read_text().splitlines(keepends=True)

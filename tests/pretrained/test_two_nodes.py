@@ -75,6 +75,6 @@ def test_a_node_that_has_lost_its_base_gets_it_again(start_nodes, tiny_model, tm
     assert_same_state(tmp_path / "node0", tmp_path / "node1")
 
     shutil.rmtree(tmp_path / "node1")
-    crash = inject(step="kill", at_updates=[7])
+    crash = inject(step="kill", at_updates=[7], once=True)
     finish(start_nodes(tiny_model("marian"), *flags, "--max-update", 8, env=(None, crash)))
     assert_same_state(tmp_path / "node0", tmp_path / "node1")

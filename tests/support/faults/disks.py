@@ -14,9 +14,9 @@ import mtdist.training.build
 def _before_writes(fault):
     real_write = mtdist.checkpoint.folder.write_checkpoint
 
-    def write(checkpoint, path):
+    def write(checkpoint, path, **options):
         fault(checkpoint.training.train_state["num_updates"], path)
-        real_write(checkpoint, path)
+        real_write(checkpoint, path, **options)
 
     mtdist.checkpoint.folder.write_checkpoint = write
 

@@ -121,11 +121,11 @@ def _before_steps(fault, is_due):
 def _during_saves(fault, is_due):
     real_write = mtdist.checkpoint.folder.write_checkpoint
 
-    def write(checkpoint, path):
+    def write(checkpoint, path, **options):
         if is_due(checkpoint.training.train_state["num_updates"]):
-            fault(lambda: real_write(checkpoint, path), path)
+            fault(lambda: real_write(checkpoint, path, **options), path)
         else:
-            real_write(checkpoint, path)
+            real_write(checkpoint, path, **options)
 
     mtdist.checkpoint.folder.write_checkpoint = write
 
