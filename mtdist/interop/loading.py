@@ -103,7 +103,7 @@ def load_for_training(
     if is_pretrained(path):
         if not config.is_from_text:
             raise DataError(f"{path} splits text in its own way, so train it on the text itself.")
-        return read_pretrained(path, is_downloaded=True)
+        return read_pretrained(path)
     return read_checkpoint(path, for_training=True)
 
 

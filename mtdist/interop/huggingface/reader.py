@@ -45,13 +45,13 @@ _HUB_LOGGERS = ("huggingface_hub", "httpx", "httpx2")  # the last two log every 
 _T5_POSITIONS = 512  # T5 has no limit, but was trained on no more
 
 
-def read_pretrained(path: Path, *, is_downloaded: bool = False) -> Checkpoint:
-    """Return the model as a checkpoint. With `is_downloaded`, the hub is not asked again."""
+def read_pretrained(path: Path) -> Checkpoint:
+    """Return the model as a checkpoint. One from the hub is downloaded unless it is cached."""
     require_library("transformers")
     import transformers
 
     name = str(path)
-    source: Values = {"local_files_only": is_downloaded, "trust_remote_code": False}
+    source: Values = {"trust_remote_code": False}
     with quietly(), _explaining_errors(path):
         config, _ = transformers.PreTrainedConfig.get_config_dict(name, **source)
         _require_supported(config, path)
@@ -63,7 +63,7 @@ def read_pretrained(path: Path, *, is_downloaded: bool = False) -> Checkpoint:
         if missing := sorted(report["missing_keys"]):
             raise DataError(f"{path} lacks {len(missing)} weights, such as {missing[0]}.")
         tokenizer = _convert_tokenizer(loaded, family, network, config, path)
-        spec = _describe(network, config, path, _read_license(name, is_downloaded))
+        spec = _describe(network, config, path, _read_license(name))
 
     weights = {name: parameter.data for name, parameter in network.named_parameters()}
     if (bias := getattr(network, OUTPUT_BIAS, None)) is not None:
@@ -148,14 +148,14 @@ def _describe(network: Any, config: Values, path: Path, license_name: str | None
     )
 
 
-def _read_license(name: str, is_downloaded: bool) -> str | None:
+def _read_license(name: str) -> str | None:
     """Return the licence that the model's card names, if it has one."""
     import huggingface_hub
     import yaml
     from transformers.utils.hub import cached_file
 
     with suppress(OSError, ValueError, yaml.YAMLError):
-        card = cached_file(name, "README.md", local_files_only=is_downloaded)
+        card = cached_file(name, "README.md")
         license_name = ((card and huggingface_hub.metadata_load(card)) or {}).get("license")
         return license_name if isinstance(license_name, str) else None
     return None
