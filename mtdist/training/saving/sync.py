@@ -190,7 +190,10 @@ def _copy_to_all_folders(
         with open_container(path) as file:
             own_base = file.base_name
     is_receiver = folder.is_writer and summaries.get(group.rank) != summaries[source]
-    if base_name := group.all_gather_list(own_base)[source]:
+    receiving, base_names = zip(*group.all_gather_list([is_receiver, own_base]), strict=True)
+    if not any(receiving):
+        return
+    if base_name := base_names[source]:
         base = folder.path / base_name
         replacement = atomic_file(base) if is_receiver and not is_intact(base) else None
         _send_file(base, "the frozen weights", source, replacement, group, heartbeat)
