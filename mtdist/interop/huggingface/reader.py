@@ -41,7 +41,7 @@ DIRECTIONS_KEY = "language_pairs"
 _MODEL_TYPES = ("marian", "m2m_100", "mbart", "bart", "t5", "mt5", "blenderbot")
 _SUPPORTED = "OPUS-MT, NLLB, M2M100, mBART-50, BART, T5, flan-T5, mT5 and MADLAD"
 _ID_KEYS = ("bos_token_id", "pad_token_id", "eos_token_id", "decoder_start_token_id")
-_HUB_LOGGERS = ("huggingface_hub", "httpx", "httpx2")  # the last two log every request
+_LIBRARY_LOGGERS = ("transformers", "huggingface_hub", "httpx", "httpx2")  # httpx logs each request
 _T5_POSITIONS = 512  # T5 has no limit, but was trained on no more
 
 
@@ -168,7 +168,7 @@ def quietly() -> Iterator[None]:
 
     # Otherwise the library asks the hub to convert old weights, and downloads them a second time.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
-    loggers = [library.get_logger(), *map(logging.getLogger, _HUB_LOGGERS)]
+    loggers = [logging.getLogger(name) for name in _LIBRARY_LOGGERS]
     levels, had_bars = {each: each.level for each in loggers}, library.is_progress_bar_enabled()
     for logger in loggers:
         logger.setLevel(logging.ERROR)
