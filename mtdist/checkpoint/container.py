@@ -53,10 +53,15 @@ def write_container(
         "manifest": text,
         "sha256": _compute_sha256(text),
     }
+    write_safetensors(path, stored, metadata)
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    """Write a safetensors file with the usual permissions. A failure raises an OSError."""
     path.touch()
     mode = path.stat().st_mode  # safetensors makes its files private, whatever the umask
     try:
-        safetensors.torch.save_file(stored, path, metadata)
+        safetensors.torch.save_file(dict(tensors), path, metadata)
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(mode)

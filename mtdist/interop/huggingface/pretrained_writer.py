@@ -2,14 +2,11 @@
 
 import json
 import shutil
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
-import safetensors.torch
-from torch import Tensor
-
+from mtdist.checkpoint.container import write_safetensors
 from mtdist.checkpoint.file import Checkpoint
 from mtdist.config.commands.export import ExportConfig
 from mtdist.config.options import Values
@@ -29,6 +26,7 @@ _DROPPED_SEARCH_KEYS = (
     *("min_length", "min_new_tokens", "max_new_tokens", "length_penalty"),
     *("no_repeat_ngram_size", "forced_bos_token_id", "transformers_version"),
 )
+_METADATA = {"format": "pt"}
 _PEFT_PREFIX, _SPECIAL_KEY = "base_model.model.", "extra_special_tokens"
 
 
@@ -57,7 +55,7 @@ class PretrainedExport:
         return examples.use_transformers(self.tokenizer, self.config.output)
 
     def _write_model(self, folder: Path) -> None:
-        _write_weights(folder / "model.safetensors", self.checkpoint.merge().weights)
+        write_safetensors(folder / "model.safetensors", self.checkpoint.merge().weights, _METADATA)
         # `save_pretrained` would call flan-T5's output layer tied, which transformers 4 believes.
         write_json(folder / "config.json", self.spec.config)
         self._write_settings(folder)
@@ -100,7 +98,7 @@ class PretrainedExport:
         replaced = (*spec.token_matrices, OUTPUT_BIAS) if spec.new_rows else ()
         grown = {name: weights[name] for name in replaced if name in weights}
         named = {_PEFT_PREFIX + name: tensor for name, tensor in (tensors | grown).items()}
-        _write_weights(self.staging / "adapter_model.safetensors", named)
+        write_safetensors(self.staging / "adapter_model.safetensors", named, _METADATA)
         adapter = {
             "peft_type": "LORA",
             "task_type": "SEQ_2_SEQ_LM",
@@ -149,13 +147,3 @@ class PretrainedExport:
             special_tokens_map={},
             **{f"{role}_token": tokens[index] for role, index in roles.items()},
         )
-
-
-def _write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
-    path.touch()
-    mode = path.stat().st_mode  # safetensors makes its files private, whatever the umask
-    try:
-        safetensors.torch.save_file(dict(weights), path, {"format": "pt"})
-    except safetensors.SafetensorError as error:
-        raise OSError(str(error)) from error
-    path.chmod(mode)

@@ -1,7 +1,6 @@
 """This module defines what differs between the families of pretrained models."""
 
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,7 +27,7 @@ class Prefixes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Family(ABC):
+class Family:
     """A family turns a direction into the tags or the prompt that ask one model for it."""
 
     name: ClassVar[str]
@@ -66,9 +65,12 @@ class Family(ABC):
         """Return the directions that a model's files name."""
         return []
 
-    @abstractmethod
     def make_prefixes(self, languages: LanguagePair) -> Prefixes:
-        """Return the tokens that ask for a direction, or raise a ConfigError if there are none."""
+        """Return the tokens that ask for a direction, or raise a ConfigError if there are none.
+
+        Unless a family says otherwise, each side begins with its language's tag.
+        """
+        return Prefixes([self.find_tag(languages.source)], [self.find_tag(languages.target)])
 
     def require_known(self, languages: LanguagePair) -> None:
         """Refuse to translate in a direction for which the model would write another language."""

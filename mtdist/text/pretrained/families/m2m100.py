@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mtdist.config.options import Values
-from mtdist.text.pretrained.families.family import Family, Prefixes
+from mtdist.text.pretrained.families.family import Family
 from mtdist.text.tokenizer import SIDES, LanguagePair
 
 
@@ -14,9 +14,6 @@ class M2M100(Family):
     tokenizer_classes = ("M2M100Tokenizer",)
     tag_pattern = r"__([a-z]{2,3}(?:_\w+?)?)__"
     tagged_sides = SIDES
-
-    def make_prefixes(self, languages: LanguagePair) -> Prefixes:
-        return Prefixes([self.find_tag(languages.source)], [self.find_tag(languages.target)])
 
     def spell_tag(self, code: str) -> str:
         return f"__{code}__"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from mtdist.config.options import Values
-from mtdist.text.pretrained.families.family import Family, Prefixes
+from mtdist.text.pretrained.families.family import Family
 from mtdist.text.tokenizer import SIDES, LanguagePair
 
 
@@ -20,9 +20,6 @@ class MBart50(Family):
         "normalize_before": True,
         "tokenizer_class": "MBart50Tokenizer",  # or it is taken for cc25
     }
-
-    def make_prefixes(self, languages: LanguagePair) -> Prefixes:
-        return Prefixes([self.find_tag(languages.source)], [self.find_tag(languages.target)])
 
     def spell_tag(self, code: str) -> str:
         return code if "_" in code else f"{code}_XX"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from mtdist.config.options import Values
 from mtdist.errors import DataError
-from mtdist.text.pretrained.families.family import Family, Prefixes
+from mtdist.text.pretrained.families.family import Family
 from mtdist.text.tokenizer import SIDES, LanguagePair
 
 
@@ -27,13 +27,9 @@ class Nllb(Family):
             )
         return []
 
-    def make_prefixes(self, languages: LanguagePair) -> Prefixes:
-        return Prefixes([self.find_tag(languages.source)], [self.find_tag(languages.target)])
-
     def spell_tag(self, code: str) -> str:
-        return (
-            code if self.find_tags([code]) else f"{code}_Zzzz"
-        )  # ISO 15924's code for an unnamed script
+        # Zzzz is ISO 15924's code for an unnamed script.
+        return code if self.find_tags([code]) else f"{code}_Zzzz"
 
     def describe_direction(self, languages: LanguagePair, added: Sequence[str]) -> Values:
         return dict(zip(("src_lang", "tgt_lang"), map(self.find_tag, languages), strict=True))
