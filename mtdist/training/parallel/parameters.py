@@ -40,8 +40,9 @@ class Parameters(ABC):
         self.trainable_size = sum(parameter.numel() for parameter in self.trainable.values())
         self.size = sum(parameter.numel() for parameter in model.parameters())
         self._originals: dict[str, Tensor] = {}
-        for buffer in model.buffers():
-            buffer.data = buffer.to(device, dtype)
+        for module in model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to(device, dtype))
 
     @property
     def frozen_names(self) -> list[str]:
@@ -58,9 +59,14 @@ class Parameters(ABC):
     def fill(self, tensors: LocalTensors, values: Mapping[str, Tensor]) -> None:
         """Copy this rank's share of whole `values` into `tensors`. This is `gather`'s inverse."""
 
-    def gather_weights(self, *, keep: bool = True) -> dict[str, Tensor]:
-        """Gather all weights in fp32. The frozen ones are what was loaded, and are not copied."""
-        return self.gather(self.masters, keep=keep) | (self._originals if keep else {})
+    def gather_weights(
+        self, trainable: LocalTensors = (), *, keep: bool = True
+    ) -> dict[str, Tensor]:
+        """Gather all weights in fp32, with `trainable` in place of the masters if it is given.
+
+        The frozen ones are what was loaded, and are not copied.
+        """
+        return self.gather(trainable or self.masters, keep=keep) | (self._originals if keep else {})
 
     @abstractmethod
     def copy_masters_to_model(self) -> None:

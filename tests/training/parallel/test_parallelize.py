@@ -100,7 +100,11 @@ def test_checkpointing_keeps_less_and_gives_the_same_gradients_with_dropout_on()
     assert found_bytes < plain_bytes / 4
 
 
-def test_offloading_leaves_only_the_computing_copy_on_the_device():
+def test_offloading_leaves_only_the_computing_copy_on_the_device(monkeypatch):
+    def set_data(parameter, tensor):  # which torch itself allows for a GPU, but not for meta
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(tensor))
+
+    monkeypatch.setattr(torch.nn.Parameter, "data", property(torch.Tensor.detach, set_data))
     meta = torch.device("meta")
     config = ParallelConfig(cpu_offload=True)
     parameters, gradients = parallelize(
