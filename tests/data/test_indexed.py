@@ -170,3 +170,15 @@ def test_opening_keeps_at_most_the_lengths_in_memory(prefix, monkeypatch, impl, 
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < (bytes_a_sentence + 1) * len(sentences)
+
+
+@pytest.mark.parametrize("eos", [1, 2])
+def test_a_new_link_to_the_files_is_no_change(tmp_path, eos):
+    write(tmp_path / "x", [[5, 6, eos]])
+    sentences = IndexedSentences(tmp_path / "x", SIZE, eos)
+    before = sentences.files[1].stat().st_ctime_ns
+    for number in range(50_000):  # until the file system's clock has moved
+        (tmp_path / f"link{number}").hardlink_to(sentences.files[1])
+        if sentences.files[1].stat().st_ctime_ns != before:
+            break
+    assert sentences.take(np.array([0]))[0].tolist() == [5, 6, eos]

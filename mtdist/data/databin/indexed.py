@@ -103,8 +103,9 @@ class IndexedSentences(Sentences):
         pairs = zip(self._versions, versions, strict=True)
         if not any(old and new and old.inode == new.inode and old != new for old, new in pairs):
             return
-        with suppress(DataError):  # `touch`, or a copy of the same data, changes only the time
-            if IndexedSentences(self.prefix, self._dictionary_size).checksum == self.checksum:
+        with suppress(DataError):  # `touch`, a link or a copy of the same data changes only times
+            reopened = IndexedSentences(self.prefix, self._dictionary_size, self._eos)
+            if reopened.checksum == self.checksum:
                 self._versions = versions
                 return
         raise DataError(
