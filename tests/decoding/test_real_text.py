@@ -77,5 +77,5 @@ def test_the_target_language_is_never_guessed(use_tokenizer, tmp_path):
 def test_lines_that_the_model_cannot_read_are_named(use_tokenizer, caplog, is_from_text, named):
     use_tokenizer(make_tokenizer(is_from_text=is_from_text))
     russian = "Это предложение написано на другом языке"
-    Translator("model").translate(["The dog runs. " * 9, "The dog 😀. The cat 😀.", russian])
+    Translator("model").translate(["The dog runs. " * 9, "The dog costs ₩5. The cat 😀.", russian])
     assert f"may be missing or untranslated ({named})" in caplog.text

@@ -10,7 +10,8 @@ from mtdist.text.raw.segments import LineSegmenter, compute_segment_limit
 from tests.support.copying import EN_DE, EN_FR, make_tokenizer
 from tests.support.subwords import pipeline_of
 
-TWO = "The dog runs. The cat runs."
+TWO_READ = ["The dog runs.", "The cat runs."]
+TWO = " ".join(TWO_READ)
 
 
 def read_and_copy(line, tokenizer=None, max_tokens=100, splits=True):
@@ -26,7 +27,7 @@ def read_and_copy(line, tokenizer=None, max_tokens=100, splits=True):
     ("line", "read"),
     [
         ("", []),
-        (TWO, ["The dog runs.", "The cat runs."]),
+        (TWO, TWO_READ),
         ("See https://a.com/A.B?c. The dog pays $5.", ["See <span1>.", "The dog pays <span1>."]),
         ("😀 The dog runs 🎉🎉", ["The dog runs"]),
         ("1. The dog runs. 2) 😀 The cat runs.", ["The dog runs.", "The cat runs."]),
@@ -64,6 +65,18 @@ def test_a_model_without_placeholders_reads_whole_spans_and_folded_capitals():
     line = "THE DOG RUNS TO https://a.com/B.C?d WITH THE MAN. The cat runs."
     read = ["The dog runs to https://a.com/B.C?d with the man.", "The cat runs."]
     assert read_and_copy(line, make_tokenizer(is_from_text=False)) == (read, line)
+
+
+@pytest.mark.parametrize(
+    ("line", "read", "translation"),
+    [
+        ("😀 The dog runs 🎉", ["The dog runs"], "😀 The dog runs 🎉"),
+        ("The dog 😀 runs. The cat runs.", TWO_READ, "The dog runs. 😀 The cat runs."),
+        ("😀", [], "😀"),
+    ],
+)
+def test_emoji_pass_by_a_model_that_cannot_read_them(line, read, translation):
+    assert read_and_copy(line, make_tokenizer(is_from_text=False)) == (read, translation)
 
 
 @pytest.mark.parametrize("splits", [True, False])

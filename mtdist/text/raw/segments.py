@@ -95,7 +95,7 @@ class LineSegmenter:
         """Return the translation of a segment, from the model's output for it."""
         marked, (before, after) = segment.marked, segment.edges
         if not segment.source:
-            return before + marked.unmark() + after if self._copies_spans else ""
+            return (before + marked.unmark() * self._copies_spans + after).strip()
         text = self._tokenizer.decode(ids)
         if not segment.is_raw:
             return text
@@ -141,7 +141,6 @@ class LineSegmenter:
         return parts
 
     def _make_segment(self, marked: MarkedText, tag: str) -> Segment:
-        edges = ("", "")
         if self._copies_spans:
             if not any(map(str.isalpha, marked.text)):
                 return Segment(marked, [])
@@ -149,6 +148,8 @@ class LineSegmenter:
             item = MarkedText(marked.text.removeprefix(marker), marked.spans)
             marked, (before, after) = item.take_outer_emoji()
             marked, edges = marked.merge_lists(), (marker + before, after)
+        else:
+            marked, edges = marked.take_unreadable_emoji(self._is_readable)
         fold = self._case.fold if self._tokenizer.has_subword_model else FoldedText
         text, is_in_capitals = fold(marked.text)
         if self._copies_spans:
@@ -158,6 +159,9 @@ class LineSegmenter:
         may_split = self._splits and len(marked.text if self._copies_spans else text) > 1
         source = self._encode(tag + text)
         return Segment(marked, source, tag, may_split, is_in_capitals, edges)
+
+    def _is_readable(self, text: str) -> bool:
+        return self._tokenizer.special_ids.unk not in self._encode(text)
 
     def _encode(self, text: str) -> list[int]:
         (ids,) = self._tokenizer.encode([text])

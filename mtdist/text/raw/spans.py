@@ -1,6 +1,6 @@
 """This module finds the spans that a translation must keep as they are, such as URLs and emoji."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -92,6 +92,18 @@ class MarkedText(NamedTuple):
             rest = text[:-1].rstrip()
             after, text, spans = text[len(rest) : -1] + spans[-1], rest, spans[:-1]
         return MarkedText(text, spans), (before, after)
+
+    def take_unreadable_emoji(
+        self, is_readable: Callable[[str], bool]
+    ) -> tuple["MarkedText", tuple[str, str]]:
+        """Return the text without emoji that a model would lose. Inner ones move to its end."""
+        lost = {span for span in self.spans if _EMOJI.fullmatch(span) and not is_readable(span)}
+        if not lost:
+            return self, ("", "")
+        (text, spans), (before, after) = self.take_outer_emoji()
+        inner = "".join(f" {span}" for span in spans if span in lost)
+        kept = tuple("" if span in lost else span for span in spans)
+        return MarkedText(text, kept), (before, inner + after)
 
     def distribute(self, parts: list[str]) -> Iterator["MarkedText"]:
         """Yield each of the parts into which the text was cut, with its own spans."""
