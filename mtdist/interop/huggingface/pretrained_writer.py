@@ -51,13 +51,13 @@ class PretrainedExport:
             return self._write_adapters()
         if self.config.to == "ctranslate2":
             return self._write_ctranslate2()
-        self._write_model(self.staging)
+        self._write_model(self.staging, self.spec.config)
         return examples.use_transformers(self.tokenizer, self.config.output)
 
-    def _write_model(self, folder: Path) -> None:
+    def _write_model(self, folder: Path, config: Values) -> None:
         write_safetensors(folder / "model.safetensors", self.checkpoint.merge().weights, _METADATA)
         # `save_pretrained` would call flan-T5's output layer tied, which transformers 4 believes.
-        write_json(folder / "config.json", self.spec.config)
+        write_json(folder / "config.json", config)
         self._write_settings(folder)
 
     def _write_settings(self, folder: Path) -> None:
@@ -121,8 +121,7 @@ class PretrainedExport:
             raise ConfigError("CTranslate2 cannot convert this model: it has two vocabularies.")
         whole, converted = self.staging / "whole", self.staging / "converted"
         whole.mkdir()
-        self._write_model(whole)
-        write_json(whole / "config.json", self.tokenizer.family.converter_keys | self.spec.config)
+        self._write_model(whole, self.tokenizer.family.converter_keys | self.spec.config)
         try:
             with quietly():
                 converter = TransformersConverter(str(whole))

@@ -4,7 +4,6 @@ transformers does the downloading and the loading. It runs no remote code, and u
 but tensors.
 """
 
-import logging
 import os
 import pickle
 import tempfile
@@ -22,6 +21,7 @@ from mtdist.checkpoint.file_types import is_hub_name
 from mtdist.config.options import Values, build
 from mtdist.config.sections.model import ModelConfig
 from mtdist.errors import DataError
+from mtdist.logs import silence_loggers
 from mtdist.model.pretrained.spec import (
     DROPOUT_KEYS,
     OUTPUT_BIAS,
@@ -51,14 +51,17 @@ def read_pretrained(path: Path) -> Checkpoint:
     import transformers
 
     name = str(path)
-    source: Values = {"trust_remote_code": False}
     with quietly(), _explaining_errors(path):
-        config, _ = transformers.PreTrainedConfig.get_config_dict(name, **source)
+        config, _ = transformers.PreTrainedConfig.get_config_dict(name)
         _require_supported(config, path)
-        loaded = transformers.AutoTokenizer.from_pretrained(name, **source)
+        loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         family = _find_family(loaded, path)
         network, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(
-            name, dtype=torch.float32, weights_only=True, output_loading_info=True, **source
+            name,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            weights_only=True,
+            output_loading_info=True,
         )
         if missing := sorted(report["missing_keys"]):
             raise DataError(f"{path} lacks {len(missing)} weights, such as {missing[0]}.")
@@ -168,18 +171,13 @@ def quietly() -> Iterator[None]:
 
     # Otherwise the library asks the hub to convert old weights, and downloads them a second time.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
-    loggers = [logging.getLogger(name) for name in _LIBRARY_LOGGERS]
-    levels, had_bars = {each: each.level for each in loggers}, library.is_progress_bar_enabled()
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
+    had_bars = library.is_progress_bar_enabled()
     if not are_progress_bars_enabled():
         library.disable_progress_bar()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with silence_loggers(*_LIBRARY_LOGGERS), warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)
         if had_bars:
             library.enable_progress_bar()
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from mtdist.errors import ConfigError
-from mtdist.text.pretrained.vocabulary import Vocabulary, dump_json
+from mtdist.text.pretrained.vocabulary import Vocabulary, dump_json, order_by_id
 from mtdist.text.tokenizer import SIDES, Side
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -82,4 +82,4 @@ def _list_tokens(content: Any) -> list[str]:
     else:
         by_id = {index: token for token, index in pieces.items()}
     by_id |= {added["id"]: added["content"] for added in content["added_tokens"]}
-    return [by_id.get(index, f"<unused {index}>") for index in range(max(by_id) + 1)]
+    return order_by_id(by_id)

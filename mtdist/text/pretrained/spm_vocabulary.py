@@ -10,7 +10,7 @@ from typing import Any
 
 import sentencepiece
 
-from mtdist.text.pretrained.vocabulary import Vocabulary, dump_json
+from mtdist.text.pretrained.vocabulary import Vocabulary, dump_json, order_by_id
 from mtdist.text.tokenizer import SIDES, Side
 
 _SHARED_MODEL, _SOURCE_IDS, _TARGET_IDS = (
@@ -74,7 +74,7 @@ class SpmVocabulary(Vocabulary):
 
     def _read_tokens(self, name: str) -> list[str]:
         by_id = {index: token for token, index in json.loads(self.files[name]).items()}
-        return [by_id.get(index, f"<unused {index}>") for index in range(max(by_id) + 1)]
+        return order_by_id(by_id)
 
 
 def _add_pieces(serialized: bytes, characters: Sequence[str]) -> bytes:

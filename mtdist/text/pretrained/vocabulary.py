@@ -63,5 +63,10 @@ class Vocabulary(ABC):
         return extended
 
 
+def order_by_id(tokens: Mapping[int, str]) -> list[str]:
+    """Return the tokens in the order of their ids, with a name for each id that has none."""
+    return [tokens.get(index, f"<unused {index}>") for index in range(max(tokens) + 1)]
+
+
 def dump_json(value: Any) -> bytes:
     return json.dumps(value, ensure_ascii=False, indent=1).encode()

@@ -9,8 +9,8 @@ import hashlib
 import json
 import logging
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -27,6 +27,7 @@ from mtdist.data.cache import Cache
 from mtdist.data.prepared.preparer import Preparer
 from mtdist.data.readers.corpus import Row
 from mtdist.errors import ClusterError, DataError, OutdatedChoicesError
+from mtdist.logs import silence_loggers
 from mtdist.terminal import enable_progress_bars
 from mtdist.text.tokenizer import LanguagePair
 from mtdist.training.data import DataSummary
@@ -93,7 +94,7 @@ def _prepare(
     if 0 in placement.local_ranks:
         with announce_preparation(address):
             prepared = prepare_run(config, placement, gpus)
-            with _silence("mtdist.data"):  # the readers have said all that they have to say
+            with silence_loggers("mtdist.data"):  # the readers have said all that they have to say
                 return prepared, _describe_inputs(config)
 
     logger.info("reading this node's copy of the text, to compare it with node0's")
@@ -106,17 +107,6 @@ def _prepare(
     retention = {name: offer.options.get(name) for name in unset}
     values = flatten(apply_choices(config, offer.choices or {}, folders))
     return build(TrainConfig, values | retention), inputs
-
-
-@contextmanager
-def _silence(name: str) -> Iterator[None]:
-    """Drop the remarks and warnings of a package during the block."""
-    level = (silenced := logging.getLogger(name)).level
-    silenced.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        silenced.setLevel(level)
 
 
 def _require_own_copy(config: TrainConfig, placement: Placement) -> None:
