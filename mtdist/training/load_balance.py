@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 
 from mtdist.cluster.worker.group import Group
 from mtdist.data.batching import BatchLimits, batch_pairs
@@ -32,7 +33,7 @@ class MicroBatchAssigner:
     def assign(
         self, corpus: ParallelCorpus, micro_batches: Sequence[Indices], speeds: Sequence[float] = ()
     ) -> list[WorkItem]:
-        """Return this rank's passes. They go round-robin, or by the ranks' `speeds` if given."""
+        """Return this rank's passes. Ranks get equally many, unless their `speeds` are given."""
         ranks, rank = self.group.world_size, self.group.rank
         passes = [
             WorkItem(pairs, (index, number))
@@ -41,7 +42,11 @@ class MicroBatchAssigner:
         ]
         if speeds:
             return _assign_by_speed(corpus, passes, speeds)[rank]
-        local_passes = passes[rank::ranks]
+        if len(passes) > ranks > 1:
+            passes.sort(key=lambda work: -_count_tokens(corpus, work))
+        # Dealing back and forth gives the rank with the largest pass the smallest one too.
+        turns = cycle([*range(ranks), *reversed(range(ranks))])
+        local_passes = [work for work in passes if next(turns) == rank]
         if self.needs_equal_passes and len(local_passes) < len(passes[::ranks]):
             local_passes.append(replace(passes[0], pairs=passes[0].pairs[:2], weight=0))
         return local_passes
@@ -65,13 +70,17 @@ def count_tokens_and_sentences(
     return sources, targets, sum(map(len, batches))
 
 
+def _count_tokens(corpus: ParallelCorpus, work: WorkItem) -> int:
+    return sum(count_tokens_and_sentences(corpus, [work])[:2])
+
+
 def _assign_by_speed(
     corpus: ParallelCorpus, passes: list[WorkItem], speeds: Sequence[float]
 ) -> list[list[WorkItem]]:
     """Give each pass, largest first, to the rank that would finish it soonest."""
     by_rank: list[list[WorkItem]] = [[] for _ in speeds]
     loads = [0] * len(speeds)
-    sized = [(sum(count_tokens_and_sentences(corpus, [work])[:2]), work) for work in passes]
+    sized = [(_count_tokens(corpus, work), work) for work in passes]
     for tokens, work in sorted(sized, key=lambda item: -item[0]):
         finish_times = [(load + tokens) / speed for load, speed in zip(loads, speeds, strict=True)]
         rank = finish_times.index(min(finish_times))

@@ -49,6 +49,13 @@ def test_any_world_size_computes_the_same_passes_and_each_pair_once(
     assert sorted(seen) == list(range(len(lengths)))
 
 
+def test_equal_ranks_get_about_equally_many_tokens():
+    corpus = corpus_of([(9, 9), (2, 2), (8, 8), (3, 3)])
+    assigners = (MicroBatchAssigner(rank_of(rank, 2), BatchLimits(None), False) for rank in (0, 1))
+    by_rank = [each.assign(corpus, np.split(np.arange(4), 4)) for each in assigners]
+    assert [[work.position[0] for work in own] for own in by_rank] == [[0, 1], [2, 3]]
+
+
 @given(speeds=st.lists(st.integers(1, 4), min_size=1, max_size=4))
 def test_balancing_assigns_every_pass_once_and_by_speed(speeds):
     corpus, count = corpus_of([(9, 9)] * 200), 3 * sum(speeds)
