@@ -49,7 +49,7 @@ def start_on_one_core(processes, command):
 
 def compare_speed(chat, processes):
     # These flags give the mean tokens of 64 pairs, from the same pairs.
-    batch = "--max-tokens 1320 --micro-batches-per-update 1 --no-cleaning".split()
+    batch = "--max-tokens 1240 --micro-batches-per-update 1 --no-cleaning".split()
     commands = {
         "random": make_baseline(chat),
         "grouped": make_baseline(chat, "--group-by-length"),
@@ -81,8 +81,14 @@ def compare_quality(chat, processes):
     baseline = make_baseline(chat, "--group-by-length", "--tokens", QUALITY_TOKENS)
     output = start_on_one_core(processes, baseline).finish(seconds=RUN_SECONDS).stdout
     yield f"Seq2SeqTrainer {re.search('trained on .*', output)[0]}", None
-    # An update of the chosen size has about 1,480 target tokens.
-    limit = ("--max-update", QUALITY_TOKENS // 1480, "--disable-validation", "--log-interval", 1)
+    # An update of the chosen size has about 820 target tokens.
+    limit = (
+        "--max-update",
+        round(QUALITY_TOKENS / 820),
+        "--disable-validation",
+        "--log-interval",
+        1,
+    )
     start_on_one_core(processes, make_command(chat, *limit)).finish(seconds=RUN_SECONDS)
     records = map(json.loads, (processes.folder / "checkpoints/metrics.jsonl").open())
     tokens = sum(record["wpb"] for record in records if record["event"] == "train_inner")
@@ -146,6 +152,6 @@ def measure_slow_link(chat, processes):
     ]
     together = [contest.Trainer(*nodes)]
     contest.take_turn(together, 1)
-    shares = [contest.take_turn(together, 10) / contest.take_turn(apart, 5) for _ in range(3)]
+    shares = [contest.take_turn(together, 5) / contest.take_turn(apart, 5) for _ in range(9)]
     finding = f"two nodes with LoRA at 100 Mbit/s: {contest.format_spread(shares, '.0%')}"
     yield f"{finding} of two separate runs, target 90%:", statistics.median(shares) >= 0.9

@@ -10,6 +10,9 @@ from pathlib import Path
 import transformers
 
 PROMPT = "translate English to German: "
+PAIRS = 64
+# Grouping sorts this many batches by length, longest first, so a run should end with a group.
+GROUP = 50
 
 
 class CountingTrainer(transformers.Seq2SeqTrainer):
@@ -30,9 +33,8 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("corpus", type=Path)
     parser.add_argument("output")
-    parser.add_argument("--pairs", type=int, default=64)
-    parser.add_argument("--lr", type=float, default=5e-4)
-    parser.add_argument("--tokens", type=int, default=10**9)
+    parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--tokens", type=int, help="end after this many target tokens")
     parser.add_argument("--group-by-length", action="store_true")
     arguments = parser.parse_args()
 
@@ -40,13 +42,17 @@ def main() -> None:
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(arguments.model)
     rows = [json.loads(line)["translation"] for line in arguments.corpus.read_text().splitlines()]
     examples = [dict(tokenizer(PROMPT + row["en"], text_target=row["de"])) for row in rows]
-    mean_tokens = arguments.pairs * sum(len(each["labels"]) for each in examples) / len(examples)
+    pairs, updates = PAIRS, 10**6
+    if arguments.tokens:
+        mean_length = sum(len(each["labels"]) for each in examples) / len(examples)
+        updates = GROUP * round(arguments.tokens / (GROUP * PAIRS * mean_length))
+        pairs = round(arguments.tokens / (updates * mean_length))
     settings = transformers.Seq2SeqTrainingArguments(
         arguments.output,
-        per_device_train_batch_size=arguments.pairs,
+        per_device_train_batch_size=pairs,
         train_sampling_strategy="group_by_length" if arguments.group_by_length else "random",
         learning_rate=arguments.lr,
-        max_steps=round(arguments.tokens / mean_tokens),  # where the rate has decayed to 0
+        max_steps=updates,  # where the rate has decayed to 0
         bf16=True,
         use_cpu=True,
         save_strategy="no",

@@ -1,5 +1,7 @@
 """This module chooses the options for fine-tuning a pretrained model."""
 
+import math
+
 from mtdist.config.choices.facts import CorpusSize, Hardware, drop_given
 from mtdist.config.choices.length import count_planned_tokens, estimate_length
 from mtdist.config.choices.optimization import choose_batch, choose_schedule
@@ -8,30 +10,41 @@ from mtdist.config.choices.validation import choose_retention, choose_validation
 from mtdist.config.options import Values
 
 _EPOCHS, _MIN_UPDATES, _MAX_UPDATES = 4, 100, 50_000
-_SMALL_BATCH, _LARGE_BATCH, _LARGE_CORPUS_TOKENS = 2048, 8192, 10e6
-_MICRO_BATCH = 1024  # a 600M model then fits on a card of 11 GB
-_LORA_RATE_FACTOR, _MAX_LORA_RATE = 10, 1e-3
+_BATCHES = {1e6: 1024, 10e6: 2048, math.inf: 8192}  # by the most target tokens in the corpus
+_MIN_LORA_BATCH_PER_RANK = 2048  # beside this much work, a link of 100 Mbit/s costs little
+_MAX_MICRO_BATCH = 1024  # a 600M model then fits on a card of 11 GB
+_LORA_RATE_FACTOR, _MAX_LORA_RATE = 10, 3e-3
 _MAX_WARMUP_UNDER_TIME_LIMIT = 50  # the model's speed is not known yet
 
 
 def choose_finetuning_options(
-    size: CorpusSize, hardware: Hardware, given: Values, model: Values, full_rate: float
+    size: CorpusSize,
+    hardware: Hardware,
+    given: Values,
+    model: Values,
+    full_rate: float,
+    smoothing: float,
 ) -> Values:
     """Choose all options but the data's. `full_rate` is the family's for training all weights."""
-    batch = _LARGE_BATCH if size.tokens > _LARGE_CORPUS_TOKENS else _SMALL_BATCH
+    batch = next(batch for limit, batch in _BATCHES.items() if size.tokens <= limit)
+    if has_adapters := (model | given)["lora_rank"]:
+        batch = max(batch, _MIN_LORA_BATCH_PER_RANK * min(2, hardware.world_size))
     updates = min(_MAX_UPDATES, max(_MIN_UPDATES, _EPOCHS * size.tokens_per_epoch // batch))
-    tier = Tier(0, (0, 0), 0, 0, 0, batch, batch // _MICRO_BATCH, updates)  # it gives no shape
+    micro_batches = max(2, batch // _MAX_MICRO_BATCH)  # so that one rank does as two would
+    tier = Tier(0, (0, 0), 0, 0, 0, batch, micro_batches, updates)  # it gives no shape
     tokens = count_planned_tokens(tier, size, given)
 
-    has_adapters = (model | given)["lora_rank"]
     choices: Values = model | {
         "optimizer": "adam",
         "lr": [min(_MAX_LORA_RATE, _LORA_RATE_FACTOR * full_rate) if has_adapters else full_rate],
         "adam_betas": [0.9, 0.98],
         "clip_norm": 1.0,
-        "label_smoothing": 0.0 if given.get("criterion") == "cross_entropy" else 0.1,
+        "label_smoothing": 0.0 if given.get("criterion") == "cross_entropy" else smoothing,
+        "required_batch_size_multiple": 1,  # which fills micro-batches alike, so no rank waits
         "no_save_optimizer_state": True,  # checkpoint_best is then a third of the size
     }
+    if has_adapters and hardware.world_size > 1 and given.get("precision") != "fp32":
+        choices["grad_compress"] = "bf16"
     choices |= choose_batch(tier, tokens, hardware.world_size, given)
     length = estimate_length(tier, size, hardware.world_size, tokens, choices | given)
     choices |= choose_schedule(tier, length, given, is_finetuning=True)

@@ -92,9 +92,10 @@ def prepare_run(config: TrainConfig, placement: Placement, gpus: int) -> TrainCo
 
     size = _count_tokens(size, data, choices | given)
     hardware = _estimate_hardware(placement, gpus)
-    if start and isinstance(tokenizer, PretrainedTokenizer):
-        rate = tokenizer.family.learning_rate
-        choices |= choose_finetuning_options(size, hardware, choices | given, start.model, rate)
+    if start and pretrained and isinstance(tokenizer, PretrainedTokenizer):
+        family = tokenizer.family
+        advice = family.choose_learning_rate(pretrained.config), family.label_smoothing
+        choices |= choose_finetuning_options(size, hardware, choices | given, start.model, *advice)
     else:
         choices |= _choose_training(size, hardware, choices | given, start)
     log_choices(choices, is_resumed=bool(stored))

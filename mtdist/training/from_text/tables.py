@@ -23,6 +23,7 @@ _TOPICS = {
     "ScheduleConfig": "schedule",
     "BatchLimitsConfig": "batch",
     "BatchConfig": "batch",
+    "LinkConfig": "link",
     "ValidationConfig": "validation",
     "TranslationScoringConfig": "validation",
 }

@@ -34,6 +34,8 @@ class Family:
     tokenizer_classes: ClassVar[tuple[str, ...]]
     learning_rate: ClassVar[float] = 5e-5
     """Adam's peak rate for fine-tuning all weights."""
+    label_smoothing: ClassVar[float] = 0.1
+    """The smoothing that the model was trained with. Any other would first have to be learned."""
     tag_pattern: ClassVar[str | None] = None
     """The pattern of a language's tag. Its one group is the language's code."""
     tagged_sides: ClassVar[tuple[Side, ...]] = ()
@@ -51,6 +53,11 @@ class Family:
     def claims(cls, tokenizer_class: str, tokens: Iterable[str]) -> bool:
         """Return whether a tokenizer is of this family."""
         return tokenizer_class in cls.tokenizer_classes
+
+    @classmethod
+    def choose_learning_rate(cls, config: Values) -> float:
+        """Return the rate for the model that this `config.json` describes."""
+        return cls.learning_rate
 
     @classmethod
     def find_tags(cls, tokens: Iterable[str]) -> dict[str, str]:

@@ -15,6 +15,7 @@ class Madlad(Family):
     name = "MADLAD"
     tokenizer_classes = ("T5Tokenizer",)
     learning_rate = 1e-4
+    label_smoothing = 0.0
     tag_pattern = r"<2([a-z]{2,3}(?:[_-]\w+)*)>"
     tagged_sides = ("target",)
 

@@ -8,6 +8,7 @@ from mtdist.text.pretrained.families.family import Family, Prefixes, require_amo
 from mtdist.text.tokenizer import LanguagePair
 
 _TASK = re.compile(r"translation_(\w+)_to_(\w+)")
+_SMALL_WIDTH = 512
 
 
 class T5(Family):
@@ -15,7 +16,14 @@ class T5(Family):
 
     name = "T5"
     tokenizer_classes = ("T5Tokenizer",)
-    learning_rate = 5e-4  # its weights are about ten times as large as other families'
+    learning_rate = 1e-3  # its weights are about ten times as large as other families'
+    label_smoothing = 0.0
+
+    @classmethod
+    def choose_learning_rate(cls, config: Values) -> float:
+        # Adam's step changes a layer's output in proportion to the layer's width.
+        width: int = config.get("d_model", _SMALL_WIDTH)
+        return float(f"{cls.learning_rate * min(1, _SMALL_WIDTH / width):.1g}")
 
     @classmethod
     def read_directions(
