@@ -1,7 +1,7 @@
 """This module runs a batched beam search that finds fairseq's hypotheses. It also samples."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from mtdist.decoding.next_token import ban_tokens, sample_tokens
 from mtdist.model.protocol import IdLists, TranslationModel
 
 _TOKEN_GROUPS = 128
+_STEPS_BETWEEN_WAITS = 8
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,12 @@ class _Beams:
         """Select beams within each sentence, by indices of shape [sentences, count]."""
         return self[torch.arange(len(beams), device=beams.device)[:, None], beams]
 
-    def __getitem__(self, index: Tensor | tuple[Tensor, ...]) -> "_Beams":
+    def copy_to_host(self) -> "_Beams":
+        """Start copying. The result is valid after the next wait for the device."""
+        tensors = self.tokens, self.log_probabilities, self.totals
+        return _Beams(*(tensor.to("cpu", non_blocking=True) for tensor in tensors))
+
+    def __getitem__(self, index: Tensor | tuple[Tensor | slice, ...]) -> "_Beams":
         return _Beams(self.tokens[index], self.log_probabilities[index], self.totals[index])
 
 
@@ -89,7 +95,7 @@ def beam_search(
         ensemble.step(start.flatten(), caches, config.temperature)
         start = torch.full_like(start, tag)
     zeros = torch.zeros(start.shape, device=device)
-    beams = _Beams(start, zeros, zeros[..., 0])
+    beams, unread = _Beams(start, zeros, zeros[..., 0]), list[_Beams]()
     for step in range(last_step + 1):
         sentences, live_beams = beams.totals.shape
         scores = ensemble.step(beams.tokens[..., -1].flatten(), caches, config.temperature)
@@ -104,21 +110,25 @@ def beam_search(
         candidates, parents = beams.extend(scores, chosen)
         del scores  # by far the largest tensor, so let the next step reuse its memory
         ends = candidates.tokens[..., -1] == ids.eos
-        _collect_finished(candidates, ends, unfinished, config, len(tags), is_last_step)
+        ended = replace(candidates, totals=candidates.totals.where(ends, -torch.inf))
+        unread.append(ended[:, :beam].copy_to_host())
 
         candidates.totals.masked_fill_(ends, -torch.inf)
-        has_more = candidates.totals.isfinite().any(1).tolist()
-        continuing = [i for i, found in enumerate(unfinished) if len(found) < beam and has_more[i]]
-        if not continuing:
-            break
         best = ends.byte().argsort(dim=1, stable=True)[:, :beam]
         first_rows = live_beams * torch.arange(sentences, device=device)[:, None]
         rows = parents.gather(1, best) + first_rows
         beams, kept = candidates.take(best), None
-        if len(continuing) < sentences:
-            unfinished = [unfinished[index] for index in continuing]
-            kept = torch.tensor(continuing, device=device)
-            beams, rows, forced = beams[kept], rows[kept], forced[kept]
+        if is_last_step or len(unread) == _count_steps_between_waits(device):
+            has_more = beams.totals.isfinite().any(1).tolist()  # waits for the device
+            while unread:
+                _collect_finished(unread.pop(0), unfinished, config, len(tags), last_step)
+            continuing = [i for i, own in enumerate(unfinished) if len(own) < beam and has_more[i]]
+            if is_last_step or not continuing:
+                break
+            if len(continuing) < sentences:
+                unfinished = [unfinished[index] for index in continuing]
+                kept = _to_device(np.array(continuing), device)
+                beams, rows, forced = beams[kept], rows[kept], forced[kept]
         ensemble.reorder(caches, rows.flatten(), kept)
     return [sorted(found, key=lambda hypothesis: -hypothesis.score) for found in finished]
 
@@ -138,6 +148,11 @@ def score_references(
         [Hypothesis(np.asarray(tokens).tolist(), scores.tolist(), scores.mean().item())]
         for tokens, scores in zip(references, by_sentence, strict=True)
     ]
+
+
+def _count_steps_between_waits(device: torch.device) -> int:
+    """A GPU loses more by a wait than by some steps of sentences that have already finished."""
+    return 1 if device.type == "cpu" else _STEPS_BETWEEN_WAITS
 
 
 def _pick_best_candidates(log_probabilities: Tensor, beams: _Beams, beam: int, pad: int) -> Tensor:
@@ -181,24 +196,27 @@ def _pad_prefixes(prefixes: IdLists, eos: int, device: torch.device) -> Tensor:
     grid = np.full((len(prefixes), max(map(len, prefixes))), eos)
     for index, row in enumerate(grid):
         row[: len(prefixes[index])] = prefixes[index]
-    return torch.from_numpy(grid).to(device)
+    return _to_device(grid, device)
+
+
+def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 def _collect_finished(
     candidates: _Beams,
-    ends: Tensor,
     found: list[list[Hypothesis]],
     config: SearchConfig,
     tag_count: int,
-    reached_limit: bool,
+    length_limit: int,
 ) -> None:
-    """Add to `found` the candidates that end here and rank within the beam."""
-    qualifies = ends & (candidates.totals > -torch.inf)
-    where = qualifies[:, : config.beam].nonzero(as_tuple=True)
+    """Add one step's finished `candidates` to `found`, until a sentence has a full beam."""
+    where = (candidates.totals > -torch.inf).nonzero(as_tuple=True)
     ended = candidates[where]
     columns = (where[0], ended.tokens[:, 1:], ended.log_probabilities[:, 1:], ended.totals)
     for sentence, tokens, token_scores, total in zip(*(c.tolist() for c in columns), strict=True):
         if len(found[sentence]) < config.beam:
             length = len(tokens) + tag_count
             score = total if config.unnormalized else total / length**config.lenpen
+            reached_limit = len(tokens) > length_limit
             found[sentence].append(Hypothesis(tokens, token_scores, score, reached_limit))

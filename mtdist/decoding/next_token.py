@@ -29,7 +29,9 @@ def ban_tokens(
     and holds the only token that each sentence may take next.
     """
     # An overflow spoils its whole row, so one column tells whether all of them need reading.
-    if forced is not None or not log_probabilities[..., ids.eos].isfinite().all():
+    # On a GPU, asking would take longer than reading.
+    must_read = forced is not None or not log_probabilities.is_cpu
+    if must_read or not log_probabilities[..., ids.eos].isfinite().all():
         log_probabilities.nan_to_num_(_LOWEST_SCORE, neginf=_LOWEST_SCORE)
     log_probabilities[..., ids.unk] -= config.unkpen
     if must_end:

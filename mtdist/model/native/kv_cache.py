@@ -56,7 +56,10 @@ class KVCache:
 
     def _compact_and_grow(self, rows: int) -> None:
         """Move the tokens that are still in use to new tables with `rows` free rows."""
-        in_use, self._rows = self._rows.unique(return_inverse=True)
+        if self._rows.is_cpu:
+            in_use, self._rows = self._rows.unique(return_inverse=True)
+        else:  # the host would have to wait to learn how many are in use
+            in_use = torch.arange(self._next_row, device=self._rows.device)
         self._next_row, self._capacity = len(in_use), len(in_use) + rows
         for layer, old in enumerate(self._tables):
             self._tables[layer] = new = old.new_empty(2, self._capacity, *old.shape[2:])
