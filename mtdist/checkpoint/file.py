@@ -23,7 +23,7 @@ from mtdist.version import __version__
 Tensors = Mapping[str, Tensor]
 
 _MODEL_KIND, _TOKENIZER_KIND, _PRETRAINED_KIND = "native", "dictionary", "transformers"
-_OPTIMIZER_STATES = ("exp_avg", "exp_avg_sq", "outer_momentum")
+_OPTIMIZER_STATES = ("exp_avg", "exp_avg_sq", "outer_momentum", "master")
 
 
 class UnknownFeatureError(DataError):
@@ -64,7 +64,8 @@ class ResumeState:
     train_state: Values
     """The fields of a `TrainState`. A missing field has its value at the start of a run."""
     optimizer: Tensors
-    """The moments of the trainable weights, as KIND.NAME. It is empty if they were not saved."""
+    """The moments of the trainable weights, as KIND.NAME. It is empty if they were not saved.
+    If the checkpoint's weights are a running average, the kind `master` holds the trained ones."""
     score: Score | None = None
     """The validation score of this checkpoint's weights, if they were validated."""
 

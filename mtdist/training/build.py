@@ -172,7 +172,8 @@ def _open_run_files(
     """Open the config and the records, after checking that a new run has room to save twice."""
     folder.recreate_if_deleted()
     if not (config.checkpoints.no_save or is_resumed):
-        # A checkpoint holds every weight, and two moments for each trainable one.
-        num_values = state.parameters.size + 2 * state.parameters.trainable_size
+        # A checkpoint holds every weight, and two or three more values for each trainable one.
+        extra = 2 + bool(state.average)
+        num_values = state.parameters.size + extra * state.parameters.trainable_size
         folder.require_free_space(2 * _FP32_BYTES * num_values)
     return RunFiles(folder, config)

@@ -27,14 +27,14 @@ class _Plan:
     dtype: torch.dtype
     offloads: bool
     shards: int
-    outer_vectors: int
-    """The further vectors that --sync-every keeps."""
+    extra_vectors: int
+    """The further vectors that --sync-every and --average-decay keep."""
 
     @property
     def bytes(self) -> float:
         """The memory for the computing weights, the gradient, the masters and two moments."""
         has_own_masters = self.dtype != torch.float32
-        vectors = 1 if self.offloads else 3 + has_own_masters + self.outer_vectors
+        vectors = 1 if self.offloads else 3 + has_own_masters + self.extra_vectors
         weights = self.size * self.dtype.itemsize
         share = (weights + self.trainable * vectors * _FP32_BYTES) / self.shards
         return share + weights * (self.shards > 1)  # a sharded run validates with a whole model
@@ -55,7 +55,8 @@ def require_room(
         dtype,
         config.parallel.cpu_offload and device.type != "cpu",
         world_size if is_sharded else 1,
-        2 * (config.link.sync_every > 1 and world_size > 1),
+        2 * (config.link.sync_every > 1 and world_size > 1)
+        + bool(config.optimization.average_decay),
     )
     if plan.bytes <= (room := measure_room(device)):
         return

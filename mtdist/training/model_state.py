@@ -18,8 +18,9 @@ from mtdist.training.memory_need import require_room
 from mtdist.training.optim.adam import Adam
 from mtdist.training.optim.muon import Muon
 from mtdist.training.optim.outer import OuterOptimizer
+from mtdist.training.optim.weight_average import WeightAverage
 from mtdist.training.parallel.parallelize import parallelize
-from mtdist.training.parallel.parameters import FlatParameters, Parameters
+from mtdist.training.parallel.parameters import FlatParameters, LocalTensors, Parameters
 from mtdist.training.saving.starting import StartingPoint
 
 logger = logging.getLogger(__name__)
@@ -58,6 +59,9 @@ class ModelState:
         if config.link.sync_every > 1 and group.world_size > 1:
             self.outer = OuterOptimizer(parameters, config.link, group)
             self._moments["outer_momentum"] = [self.outer.momentum]
+        self.average: WeightAverage | None = None
+        if decay := config.optimization.average_decay:
+            self.average = WeightAverage(parameters, decay, self.train_state.num_updates)
         self._load_moments(start.optimizer)
 
     @property
@@ -67,7 +71,7 @@ class ModelState:
             return []
         # With --sync-every, each rank's inner optimizer has moments of its own.
         shared = [[self.outer.momentum]] if self.outer else self._moments.values()
-        return [*self.parameters.replicas, *(vector for (vector,) in shared)]
+        return [*self.parameters.replicas, *chain(*shared), *self._averaged]
 
     def gather_model(self) -> TranslationModel:
         """Return a model that computes without the other ranks. Every rank must call this."""
@@ -78,9 +82,14 @@ class ModelState:
         model = build_model(self._config.model, self.tokenizer, weights, self._pretrained)
         return model.to(parameters.device, parameters.dtype)
 
+    def swap_average(self) -> None:
+        """Exchange the model's weights with their running average, if the run keeps one."""
+        if self.average:
+            self.average.swap()
+
     def release_memory(self) -> None:
         """Free the weights and the training state of a finished run. They are unusable after it."""
-        parameters, moments = self.parameters, chain(*self._moments.values())
+        parameters, moments = self.parameters, chain(*self._moments.values(), self._averaged)
         weights = () if parameters.is_sharded else parameters.model.parameters()
         for tensor in (*weights, *parameters.masters, *self.gradients.totals, *moments):
             if (storage := tensor.untyped_storage()).resizable():  # unless numpy has seen it
@@ -91,11 +100,12 @@ class ModelState:
 
         Every rank must call this method. Only a rank that passes `keep` gets the tensors.
         """
-        weights = self.parameters.gather_weights(keep=keep)
+        weights = self.parameters.gather_weights(self._averaged, keep=keep)
+        trained = {"master": self.parameters.masters} if self.average else {}
         moments = {
             f"{kind}.{name}": whole
-            for kind, tensors in self._moments.items()
-            if self.train_state.num_updates  # until then they are zeros
+            for kind, tensors in (self._moments | trained).items()
+            if self.train_state.num_updates  # until then they hold nothing of their own
             for name, whole in self.parameters.gather(tensors, keep=keep).items()
         }
         options = flatten_shared(self._config)
@@ -106,10 +116,17 @@ class ModelState:
         base_names = self.parameters.frozen_names if model.lora_rank else ()
         return Checkpoint(model, self.tokenizer, weights, training, self._pretrained, base_names)
 
+    @property
+    def _averaged(self) -> LocalTensors:
+        return self.average.tensors if self.average else ()
+
     def _load_moments(self, stored: Tensors) -> None:
-        """Load each kind of moment that is stored. The moments of frozen weights are ignored."""
+        """Load each kind of moment that is stored. The moments of frozen weights are ignored.
+
+        If the stored weights were an average, training goes on from the trained ones.
+        """
         names = self.parameters.trainable
-        for kind, tensors in self._moments.items():
+        for kind, tensors in (self._moments | {"master": self.parameters.masters}).items():
             if not any(key.startswith(f"{kind}.") for key in stored):
                 continue
             # Moments that start at zero late in a run miss Adam's bias correction.
@@ -124,6 +141,9 @@ class ModelState:
                     "--finetune-from-model and another --save-dir."
                 )
             self.parameters.fill(tensors, {name: stored[f"{kind}.{name}"] for name in names})
+        self.parameters.copy_masters_to_model()
+        if self.outer:
+            self.outer.begin_round()
 
 
 def _build_starting_model(

@@ -14,6 +14,7 @@ from mtdist.cluster.worker.supervisor_link import RestartRequested
 from mtdist.config.commands.train import TrainConfig
 from mtdist.data.corpus import Indices, ParallelCorpus
 from mtdist.errors import InterruptError
+from mtdist.model.protocol import TranslationModel
 from mtdist.training.data import TrainingData
 from mtdist.training.dry_run import dry_run
 from mtdist.training.due_actions import DueActions, find_due_actions, find_stop_reason
@@ -189,15 +190,22 @@ class Trainer:
             state.outer.step()
             self.reporter.note_time(seconds := time.perf_counter() - started)
             self.monitor.note_link_time(seconds)
-        elif not force and self._train_state.num_updates % _UPDATES_BETWEEN_DRIFT_CHECKS:
-            return
-        if ranks := repair_drift(state, self.connection.group):
+        updates = self._train_state.num_updates
+        if state.average:  # only now are the weights the same on all ranks
+            state.average.update(updates)
+        is_check_due = state.outer or force or not updates % _UPDATES_BETWEEN_DRIFT_CHECKS
+        if is_check_due and (ranks := repair_drift(state, self.connection.group)):
             self.reporter.report_drift(ranks)
 
     def _validate(self) -> _Assessment:
         """Validate on every split and log the results. The first split gives the score."""
-        train_state, model = self._train_state, self.state.gather_model()
-        metric = self.config.validation.best_checkpoint_metric
+        self.state.swap_average()
+        assessment = self._validate_model(self.state.gather_model())
+        self.state.swap_average()
+        return assessment
+
+    def _validate_model(self, model: TranslationModel) -> _Assessment:
+        train_state, metric = self._train_state, self.config.validation.best_checkpoint_metric
         is_finite, score, is_best = True, None, False
         scores: Scores = {}
         for corpus in self.data.valid:

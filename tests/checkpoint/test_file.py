@@ -201,7 +201,7 @@ def test_a_model_with_an_unknown_part_is_refused_but_not_taken_for_damaged(
         ("run.choices", {"lr": [0.1]}),
         ("run.train_state.average_decay", 0.9),
         ("run.train_state.plan.sampling_temperature", 5),
-        ("optimizer.master.weight", torch.ones(1)),
+        ("optimizer.future.weight", torch.ones(1)),
     ],
 )
 def test_a_run_with_an_unknown_part_translates_but_does_not_resume(

@@ -120,10 +120,15 @@ class FairseqRules:
         If two values map to the same option, the later one counts.
         """
         result, notes = {}, []
+        rules = {n: None if v is None else self._find_rule(n, v) for n, v in values.items()}
+        used = {to_option_name(r.value_flag) for r in rules.values() if isinstance(r, Rewritten)}
         for name, value in values.items():
-            rule = None if value is None else self._find_rule(name, value)
-            if isinstance(rule, Rewritten):
+            if name in used:
+                continue
+            if isinstance(rule := rules[name], Rewritten):
                 flag, _, fixed = rule.to.partition("=")
+                if (given := values.get(to_option_name(rule.value_flag))) is not None:
+                    fixed = str(given)
                 result[to_option_name(flag)] = fixed or value
                 if rule.reason:
                     meaning = _format_flag(to_option_name(flag), fixed or value)

@@ -48,6 +48,8 @@ class Rewritten(Rule):
 
     to: str
     """The option, as `name=value`, or as `name` to pass on the value that was given."""
+    value_flag: str = ""
+    """Another flag of fairseq's, whose value replaces that in `to` if it is given."""
 
 
 _PREPROCESS, _TRAIN, _VALIDATE = Command.PREPROCESS, Command.TRAIN, Command.VALIDATE
@@ -98,12 +100,14 @@ _OPTIMIZATION = [
         to="optimizer=adam"),
     Refused(_TRAIN, "max-lr=*", "cosine peaks at --lr, and falls to --min-lr"),
     Refused(_TRAIN, "use-bmuf", "--sync-every takes local steps, by other rules"),
-    Refused(_TRAIN, "store-ema", "no moving average is kept; mtdist average averages checkpoints"),
+    Rewritten(_TRAIN, "store-ema", "the average is also what is validated and saved",
+        to="average-decay=0.9999", value_flag="ema-decay"),
     Refused(_TRAIN, "optimizer-overrides!={}",
         "give --lr, --adam-betas and so on as flags, which hold after a restore too"),
     Refused(_TRAIN | _VALIDATE, "ignore-prefix-size!=0", "the loss covers every target token"),
-    Ignored(_TRAIN, "ema-decay=* ema-fp32 ema-seed-model=* ema-start-update=* ema-update-freq=*",
-        "no moving average is kept"),
+    Ignored(_TRAIN, "ema-decay=*", "it needs --store-ema"),
+    Ignored(_TRAIN, "ema-fp32 ema-seed-model=* ema-start-update=* ema-update-freq=*",
+        "an average is kept in fp32, and follows every update from the first"),
     Ignored(_TRAIN, "momentum=*", "Adam has --adam-betas instead"),
     Ignored(_TRAIN, "use-old-adam", "there is one implementation of Adam"),
     Ignored(_TRAIN | _VALIDATE, "report-accuracy", "accuracy is not logged"),

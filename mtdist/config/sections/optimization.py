@@ -29,6 +29,7 @@ _SCHEDULER_OPTIONS: dict[Scheduler, set[str]] = {
     "trapezoid": {"warmup_init_lr", "lr_decay_share", "lr_decay_by_time"},
 }
 _INVERSE_SQRT_WARMUP = 4000
+_MIN_AVERAGE_DECAY = 0.5
 
 
 @section
@@ -167,6 +168,10 @@ class OptimizationConfig:
     """Decoupled weight decay, on every parameter that is trained."""
     clip_norm: NonNegativeFloat = 0.0
     """Clip the gradient to this norm; 0 turns clipping off."""
+    average_decay: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Keep a running average of the weights, which is what mtdist validates, saves and exports.
+    Each update keeps this share of the average, such as 0.999, but less early in a run; 0 turns
+    the average off."""
     fp16_init_scale: Annotated[float, Field(gt=0, le=2**64)] = 128
     """The initial loss scale in fp16."""
     fp16_scale_window: PositiveInt | None = None
@@ -179,6 +184,11 @@ class OptimizationConfig:
     def __post_init__(self) -> None:
         if self.criterion == "cross_entropy" and self.label_smoothing:
             raise ConfigError("--label-smoothing needs --criterion label_smoothed_cross_entropy.")
+        if 0 < self.average_decay < _MIN_AVERAGE_DECAY:  # OpenNMT's flag gives the other share
+            raise ConfigError(
+                "--average-decay is the share of the average that an update keeps. Did you mean "
+                f"{1 - self.average_decay:g}?"
+            )
         if {"encoder", "decoder"} <= set(self.freeze or ()):
             raise ConfigError(
                 "--freeze with both encoder and decoder leaves nothing to train, since each "

@@ -109,6 +109,7 @@ def _load_model(
             state.release_memory()
         model = checkpoint.build_model().to(device, dtype)
         return model, group.all_gather_list(best.num_updates)[0]
+    state.swap_average()
     return state.gather_model(), state.train_state.num_updates
 
 
