@@ -7,6 +7,7 @@ from mtdist.config.sections.decoding import SearchConfig
 from mtdist.decoding.beam_search import _Beams, _pick_best_candidates, beam_search, score_references
 from mtdist.decoding.ensemble import Ensemble
 from mtdist.text.dictionary import EOS, PAD, UNK
+from tests.support.like_a_gpu import META, LikeAGpu
 from tests.support.models import random_model, random_sentences
 from tests.support.plain_model import PlainModel
 
@@ -44,6 +45,24 @@ def test_a_sentence_gets_the_same_hypotheses_in_any_batch(model):
         assert [h.tokens for h in found] == [h.tokens for h in alone]
         wanted = log_probabilities(model, source, found[0].tokens)
         assert found[0].log_probabilities == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"beam": 1}, {"beam": 3}, {"beam": 7, "max_len_b": 10}])
+def test_waiting_seldom_gives_the_same_hypotheses(model, monkeypatch, options):
+    def search():
+        config = SearchConfig(**{"max_len_b": 30} | options)
+        found = beam_search(model, SOURCES, config, prefixes=[[4, 5], [4], *[[6, 6]] * 10])
+        return [[(h.tokens, h.reached_limit) for h in hypotheses] for hypotheses in found]
+
+    expected = search()
+    monkeypatch.setattr("mtdist.decoding.beam_search._count_steps_between_waits", lambda _: 8)
+    assert search() == expected
+
+
+def test_a_gpu_is_waited_for_once_in_eight_steps(model):
+    with LikeAGpu() as gpu:  # where no sentence ends
+        beam_search(model.to(META), SOURCES, SearchConfig(max_len_b=23, no_repeat_ngram_size=3))
+    assert gpu.waits == 3
 
 
 def test_length_limits(model):

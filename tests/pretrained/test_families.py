@@ -11,6 +11,7 @@ from mtdist.config.sections.decoding import SearchConfig
 from mtdist.decoding.beam_search import beam_search
 from mtdist.interop.loading import load_checkpoint
 from mtdist.text.tokenizer import LanguagePair
+from tests.support.like_a_gpu import META, LikeAGpu
 from tests.support.pretrained import FAMILIES, encode_in_transformers
 
 CPU, EN_DE = torch.device("cpu"), LanguagePair("en", "de")
@@ -130,3 +131,12 @@ def test_corrections_of_new_rows_get_the_gradient_of_their_rows(family, tiny_mod
     for name in spec.token_matrices:
         expected = merged[name].grad[ids]
         torch.testing.assert_close(found[f"new_rows.{name}"].grad, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_the_search_waits_for_a_gpu_once_in_eight_steps(family, tiny_model, toy_pairs):
+    checkpoint = load_checkpoint(tiny_model(family))
+    sources, _ = encode(checkpoint.tokenizer, toy_pairs[:3])
+    model = checkpoint.build_model().to(META)
+    with LikeAGpu() as gpu:
+        beam_search(model, sources, SearchConfig(beam=2, max_len_b=7))
+    assert gpu.waits == 1

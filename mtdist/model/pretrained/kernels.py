@@ -75,8 +75,12 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Attend as torch's fused kernel does, which on a CPU has no dropout and no trainable bias."""
+    extras = {"position_bias": position_bias, **options}
+    if len(key) < len(query):  # in a search, a sentence's hypotheses share its source
+        by_sentence = query[:, :, 0].unflatten(0, (len(key), -1)).transpose(1, 2)
+        context, _ = _attend(module, by_sentence, key, value, mask, dropout, scaling, **extras)
+        return context.flatten(0, 1)[:, None], None
     if not (is_eager_cpu(query) and module.training):
-        extras = {"position_bias": position_bias, **options}
         return sdpa_attention_forward(module, query, key, value, mask, dropout, scaling, **extras)
     scores = query @ key.mT
     if scaling != 1:

@@ -27,6 +27,7 @@ class PaddedBatch(NamedTuple):
 
     source: Tensor
     source_mask: Tensor
+    """A mask of [sentences, 1, 1, length]. transformers would wait to look into a flat one."""
     decoder_input: Tensor
     target_places: Tensor
     """The indices of the target tokens in the flattened batch, padded to `ROW_MULTIPLE`."""
@@ -36,7 +37,7 @@ class PaddedBatch(NamedTuple):
 
 @dataclass
 class DecoderCache:
-    """This cache holds a row for each hypothesis, in transformers' own cache too."""
+    """This cache holds the source once for each sentence, and the rest for each hypothesis."""
 
     encoded: Tensor
     source_mask: Tensor
@@ -87,7 +88,7 @@ class PretrainedModel(TranslationModel):
         decoder_input, target_mask = _pad([[start, *ids[:-1]] for ids in targets], pad)
         places = np.flatnonzero(target_mask)
         places = np.pad(places, (0, -len(places) % ROW_MULTIPLE))
-        arrays = source, source_mask, decoder_input, places, np.concatenate(targets)
+        arrays = source, source_mask[:, None, None], decoder_input, places, np.concatenate(targets)
         batch = PaddedBatch(*(torch.from_numpy(array).to(device) for array in arrays))
         for tokens in (batch.source, batch.decoder_input) if word_dropout else ():
             is_drawn = torch.rand(tokens.shape, device=device) < word_dropout
@@ -138,9 +139,8 @@ class PretrainedModel(TranslationModel):
         padded = _pad(sources, self.special_ids.pad)
         source, mask = (torch.from_numpy(array).to(self.device) for array in padded)
         caches = transformers.DynamicCache(), transformers.DynamicCache()
-        return DecoderCache(
-            self._encode(source, mask), mask, transformers.EncoderDecoderCache(*caches)
-        )
+        encoded = self._encode(source, mask := mask[:, None, None])
+        return DecoderCache(encoded, mask, transformers.EncoderDecoderCache(*caches))
 
     def decode_step(self, tokens: Tensor, cache: DecoderCache) -> Tensor:
         source = cache.encoded, cache.source_mask
@@ -151,11 +151,10 @@ class PretrainedModel(TranslationModel):
         self, cache: DecoderCache, hypotheses: Tensor, sentences: Tensor | None
     ) -> None:
         cache.keys_and_values.self_attention_cache.reorder_cache(hypotheses)
-        # A sentence's hypotheses share their source, so its rows move only if their number changes.
-        if sentences is not None or len(hypotheses) != len(cache.encoded):
-            cache.keys_and_values.cross_attention_cache.reorder_cache(hypotheses)
-            cache.encoded = cache.encoded[hypotheses]
-            cache.source_mask = cache.source_mask[hypotheses]
+        if sentences is not None:
+            cache.keys_and_values.cross_attention_cache.reorder_cache(sentences)
+            cache.encoded = cache.encoded[sentences]
+            cache.source_mask = cache.source_mask[sentences]
 
     def score_targets(self, sources: IdLists, targets: IdLists) -> Tensor:
         batch = self.make_batch(sources, targets, self.device)
@@ -189,15 +188,17 @@ class PretrainedModel(TranslationModel):
 
     @property
     def _new_ids(self) -> Tensor:
-        return torch.tensor(self._spec.new_rows, device=self.device)
+        return torch.tensor(self._spec.new_rows).to(self.device, non_blocking=True)
 
     def _encode(self, source: Tensor, mask: Tensor) -> Tensor:
         encoded: Tensor = self._encoder(input_ids=source, attention_mask=mask).last_hidden_state
         return encoded
 
     def _decode(self, ids: Tensor, encoded: Tensor, mask: Tensor, cache: Any = None) -> Tensor:
+        seen = None if cache is None else mask.new_ones(1, 1, 1, cache.get_seq_length() + 1)
         hidden: Tensor = self._decoder(
             input_ids=ids,
+            attention_mask=seen,
             encoder_hidden_states=encoded,
             encoder_attention_mask=mask,
             cache=cache,
