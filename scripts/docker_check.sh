@@ -141,3 +141,19 @@ run node1 mtdist translate /checkpoints/checkpoint_best.pt -i text/valid.en -o v
 bleu=$(run node1 sacrebleu text/valid.xx -i valid.out --score-only)
 ((${bleu%.*} >= 50)) || fail "BLEU is only $bleu"
 echo "passed: the run resumes, $(grep -o 'network interface: [^ ]*' "$work/node0.log"), BLEU $bleu"
+
+# A tiny random T5 stands in for a public model. Only node0 gets it.
+PYTHONPATH=$root python -c 'import pathlib, sys, tests.support.pretrained as tiny
+data = pathlib.Path(sys.argv[1])
+tiny.write_tiny_model("t5", data / "base", data / "text")' "$work/node0/data" 2>/dev/null
+chmod -R a+rX "$work/node0/data/base"
+for node in node0 node1; do
+    cp "$work/$node/data/text/train.xx" "$work/$node/data/text/train.de"
+    run "$node" text/train -s en -t de --finetune-from-model base --lora-rank 4 --max-update 4 \
+        --valid-size 8 --save-dir /checkpoints/tuned --rendezvous-timeout 120 >"$work/$node.log" 2>&1 &
+    pids[${node#node}]=$!
+done
+expect_exit 0
+run node1 mtdist export /checkpoints/tuned/checkpoint_last.pt --to peft -o adapters >/dev/null
+[[ -s $work/node1/data/adapters/adapter_model.safetensors ]] || fail "the export has no adapters"
+echo "passed: both images fine-tune node0's model with LoRA, and node1 exports the adapters"
