@@ -31,6 +31,7 @@ def test_on_a_gpus_path_each_kind_of_layer_is_one_graph_for_batches_of_any_shape
     assert counters["stats"]["unique_graphs"] == 3  # the probe, the encoder's and the decoder's
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_inductor_compiles_a_layer_once_and_gives_its_gradients(monkeypatch):
     def compute_gradients(compiles):

@@ -54,9 +54,9 @@ CASES = EXACT_CASES | {
     "sync every": {"freeze": "decoder", "sync_every": 2},
     "drift": {"freeze": "encoder", "dtype": torch.bfloat16, "drifts": True},
 }
-# Pair 0 alone uses the word model's rare parameters. It goes to rank 1, to no rank, to rank 0's
+# Pair 0 alone uses the word model's rare parameters. It goes to rank 1, to no rank, to rank 1's
 # first pass of two, and to rank 0 while rank 1 is idle.
-UPDATES = [[[1, 2, 3], [0, 4]], [[5, 6], [7, 8]], [[0, 9], [1, 2], [3, 4]], [[0, 5, 6]]]
+UPDATES = [[[1, 2, 3], [0, 4]], [[5, 6], [7, 8]], [[1, 2, 3, 5, 6, 7], [0, 9, 8], [4]], [[0, 5, 6]]]
 _RECIPE = {"arch": "transformer_tiny", "encoder_embed_dim": 16, "encoder_ffn_embed_dim": 24}
 _RECIPE |= {"weight_decay": 0.1, "clip_norm": 0.5, "lr": 0.01, "adam_eps": 1e-4}
 
@@ -104,10 +104,10 @@ def _train(group, word_model=False, is_fresh=False, drifts=False, dtype=torch.fl
     }
 
 
-def main(rank):
+def main(rank, compiler):
     store, timeout = dist.FileStore("store", 2), timedelta(minutes=2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
-    torch.compile = partial(torch.compile, backend="aot_eager")  # which writes no C++
+    torch.compile = partial(torch.compile, backend=compiler)
     group = TorchGroup(CPU)
     torch.save({name: train(group, **options) for name, options in CASES.items()}, f"rank{rank}.pt")
     dist.barrier()
@@ -115,4 +115,4 @@ def main(rank):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2])

@@ -16,13 +16,15 @@ EXACTLY = {"rtol": 0, "atol": 0}
 
 
 @pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory, fork_server):
+def two_ranks(tmp_path_factory, fork_server, pytestconfig):
     """Return each rank's results for every case, from one pair of real processes."""
+    # Neither writes C++. aot_eager also traces backward, which takes a minute.
+    compiler = "aot_eager" if pytestconfig.getoption("--all") else "eager"
     program = (sys.executable, "-m", "tests.training.freeze_program")
     folder, env = tmp_path_factory.mktemp("freeze"), inject() | {"GLOO_SOCKET_IFNAME": "lo"}
     with Processes(folder, fork_server) as processes:
-        for process in [processes.start(*program, rank, env=env) for rank in (0, 1)]:
-            process.finish()
+        for process in [processes.start(*program, rank, compiler, env=env) for rank in (0, 1)]:
+            process.finish(seconds=280)
     return [torch.load(folder / f"rank{rank}.pt") for rank in (0, 1)]
 
 

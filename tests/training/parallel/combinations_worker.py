@@ -5,6 +5,7 @@ Run with flags, it is `mtdist train`; run by a supervisor, it is that command's 
 
 import itertools
 import json
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +16,16 @@ OPTIONS = {
     "cpu_offload": (False, True),
     "compile": (False, True),
 }
-COMBINATIONS = [
-    dict(zip(OPTIONS, combination, strict=True))
-    for combination in itertools.product(*OPTIONS.values())
-]
+PAIRWISE_VARIABLE = "MTDIST_TEST_PAIRWISE"
+
+
+def list_combinations(is_pairwise):
+    """Return all 16, or five in which any two options still meet in each of their four ways."""
+    return [
+        {name: OPTIONS[name][on] for name, on in zip(OPTIONS, switches, strict=True)}
+        for switches in itertools.product((0, 1), repeat=len(OPTIONS))
+        if not is_pairwise or sum(switches) in (1, len(OPTIONS))
+    ]
 
 
 def folder_name(combination):
@@ -42,7 +49,7 @@ def work():
     with supervised() as supervisor:
         options, device, compiled = supervisor.assignment.options, torch.device("cpu"), {}
         connection = connect(supervisor, build(TrainConfig, options).cluster, device)
-        for combination in COMBINATIONS:
+        for combination in list_combinations(bool(os.environ[PAIRWISE_VARIABLE])):
             # Compiled dropout draws masks of its own.
             dropouts = dict.fromkeys(["dropout", "attention_dropout", "activation_dropout"], 0)
             own = {

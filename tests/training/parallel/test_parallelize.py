@@ -21,7 +21,11 @@ from tests.support.runs import (
     inject,
     records,
 )
-from tests.training.parallel.combinations_worker import COMBINATIONS, folder_name
+from tests.training.parallel.combinations_worker import (
+    PAIRWISE_VARIABLE,
+    folder_name,
+    list_combinations,
+)
 
 SHARDED = ("--ddp-backend", "fully_sharded")
 USE_SDPA = "tests.support.faults.attention.use_sdpa"
@@ -40,6 +44,7 @@ USE_SDPA = "tests.support.faults.attention.use_sdpa"
 def test_every_combination_gives_one_processs_losses(runs, compiler, attention):
     # eager only captures the graphs. aot_eager also traces backward, and inductor writes C++.
     env = inject(compiler=compiler, patches={USE_SDPA: {}} if attention == "sdpa" else {})
+    env[PAIRWISE_VARIABLE] = "1" * (is_pairwise := compiler == "eager")  # to keep CI short
     # An epoch's last update has three micro-batches of four, and the tied matrix is clipped too.
     flags = ("--max-update", 5, "--clip-norm", 0.5)
     program = (
@@ -66,7 +71,7 @@ def test_every_combination_gives_one_processs_losses(runs, compiler, attention):
     assert "without --compile" not in workers.finish(seconds=600).stdout
     assert [r["bsz"] for r in records(runs.folder / "none", "train_inner")] == [80, 80, 80, 60, 80]
     assert any(record["clip"] for record in records(runs.folder / "none", "train_inner"))
-    for combination in COMBINATIONS:
+    for combination in list_combinations(is_pairwise):
         folder, expected = (
             runs.folder / folder_name(combination),
             runs.folder / ("none" if combination["compile"] else "dropout"),
