@@ -57,6 +57,16 @@ def nccl(lab: Lab) -> str:
     return f"{_require_nccl(lab, 'pair')}\n{compare(lab, 'pair', cpu)}"
 
 
+def compression(lab: Lab) -> str:
+    """Two ranks that send their gradients in bf16 follow the CPU, in each precision."""
+    cpu, findings = train_on_cpu(lab), []
+    for precision in lab.precisions:
+        run, flags = f"compressed-{precision}", f"--precision {precision} --grad-compress bf16"
+        lab.finish(lab.start_pair(f"{SHORT_RUN} {flags} --no-fallback --save-dir {run}"))
+        findings += [_require_nccl(lab, run), compare(lab, run, cpu, TOLERANCES["bf16"])]
+    return "\n".join(findings)
+
+
 def fallback(lab: Lab) -> str:
     """A real failure of NCCL ends in a run over gloo that follows the CPU."""
     cpu = train_on_cpu(lab)
@@ -214,17 +224,7 @@ CHECKS = {
     check.__name__: check
     for check in (
         *(precisions, nccl, fallback, learning, decoding, speed, resume, memory, killed_peer),
-        *(
-            finetuning,
-            graphs,
-            muon,
-            rdrop,
-            offloading,
-            sharding,
-            freezing,
-            bench,
-            doctor,
-            compiling,
-        ),
+        *(finetuning, compression, graphs, muon, rdrop, offloading, sharding, freezing, bench),
+        *(doctor, compiling),
     )
 }
