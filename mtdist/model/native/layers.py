@@ -43,8 +43,8 @@ class _Layer(nn.Module):
         self.final_layer_norm = LayerNorm(shape.width)
 
     def _add_residual(self, x: Tensor, norm: Block, block: Block) -> Tensor:
-        output: Tensor = self.dropout(block(norm(x) if self.pre_norm else x))
-        return x + output if self.pre_norm else norm(x + output)
+        output: Tensor = self.dropout(block(norm(x) if self.pre_norm else x)).add_(x)
+        return output if self.pre_norm else norm(output)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         result: Tensor = self.fc2(self.activation_dropout(self.activation(self.fc1(x))))
