@@ -72,6 +72,8 @@ def test_a_model_without_placeholders_reads_whole_spans_and_folded_capitals():
     [
         ("😀 The dog runs 🎉", ["The dog runs"], "😀 The dog runs 🎉"),
         ("The dog 😀 runs. The cat runs.", TWO_READ, "The dog runs. 😀 The cat runs."),
+        ("The dog😀runs 🎉.", ["The dog runs."], "The dog runs. 😀 🎉"),
+        ("The dog © runs", ["The dog <unk> runs"], "The dog <unk> runs"),
         ("😀", [], "😀"),
     ],
 )

@@ -15,6 +15,8 @@ WORD_CHARACTER = rf"[[\p{{L}}\p{{N}}]--[{SPACELESS}]]"
 
 _ONE_EMOJI = r"(?=[\p{Extended_Pictographic}\p{Regional_Indicator}]|[\d#*]\ufe0f?\u20e3)\X"
 _EMOJI = regex.compile(rf"(?:{_ONE_EMOJI})(?: ?{_ONE_EMOJI})*")
+_PICTURE = regex.compile(r"\p{Emoji_Presentation}|\ufe0f")  # unlike a sign that is read, such as ©
+_MARK_BETWEEN_WORDS = regex.compile(rf" ?{SPAN_MARK}(?=(?P<word>[\w{SPAN_MARK}])?)")
 
 _URL_CHARACTER = rf"[^\s<>\"()\p{{Pi}}\p{{Pf}}\p{{So}}\u3000-\u303f\uff00-\uffef{SPACELESS}]"
 _URL_REST = (
@@ -97,13 +99,18 @@ class MarkedText(NamedTuple):
         self, is_readable: Callable[[str], bool]
     ) -> tuple["MarkedText", tuple[str, str]]:
         """Return the text without emoji that a model would lose. Inner ones move to its end."""
-        lost = {span for span in self.spans if _EMOJI.fullmatch(span) and not is_readable(span)}
-        if not lost:
+        pictures = (s for s in self.spans if _EMOJI.fullmatch(s) and _PICTURE.search(s))
+        if not (lost := {span for span in pictures if not is_readable(span)}):
             return self, ("", "")
         (text, spans), (before, after) = self.take_outer_emoji()
+        remaining = iter(spans)
+
+        def remove(mark: regex.Match[str]) -> str:
+            return mark[0] if next(remaining) not in lost else " " * bool(mark["word"])
+
+        kept = tuple(span for span in spans if span not in lost)
         inner = "".join(f" {span}" for span in spans if span in lost)
-        kept = tuple("" if span in lost else span for span in spans)
-        return MarkedText(text, kept), (before, inner + after)
+        return MarkedText(_MARK_BETWEEN_WORDS.sub(remove, text), kept), (before, inner + after)
 
     def distribute(self, parts: list[str]) -> Iterator["MarkedText"]:
         """Yield each of the parts into which the text was cut, with its own spans."""
