@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from mtdist import ConfigError, load_config
 from mtdist.config.choices.data import choose_data_options
 from mtdist.config.choices.facts import CorpusSize, Hardware
+from mtdist.config.choices.pretrained import choose_finetuning_options
 from mtdist.config.choices.stored import keep_stored_choices
 from mtdist.config.choices.training import choose_training_options
 from mtdist.config.commands.train import TrainConfig
@@ -180,3 +181,20 @@ def test_text_is_told_from_a_data_bin(tmp_path, monkeypatch, arguments, is_text)
 def test_options_that_cannot_work_are_refused_before_any_text_is_read(options, message):
     with pytest.raises(ConfigError, match=message):
         load_config(**options)
+
+
+@pytest.mark.parametrize(
+    ("pairs", "lora_rank", "ranks", "batch", "compression"),
+    [
+        (10_000, 0, 1, (2, 512), None),
+        (10_000, 0, 2, (2, 512), None),
+        (10_000, 16, 1, (2, 1024), None),
+        (10_000, 16, 2, (4, 1024), "bf16"),
+        (10**6, 0, 2, (8, 1024), None),
+    ],
+)
+def test_the_batch_for_a_pretrained_model(pairs, lora_rank, ranks, batch, compression):
+    facts = size_of(pairs), Hardware(ranks, 6e10)
+    choices = choose_finetuning_options(*facts, {}, {"lora_rank": lora_rank}, 1e-4, 0.1)
+    assert (choices["micro_batches_per_update"], choices["max_tokens"]) == batch
+    assert choices.get("grad_compress") == compression

@@ -45,7 +45,8 @@ def choose_finetuning_options(
     }
     if has_adapters and hardware.world_size > 1 and given.get("precision") != "fp32":
         choices["grad_compress"] = "bf16"
-    choices |= choose_batch(tier, tokens, hardware.world_size, given)
+    # A short run would get a smaller batch, of which the link would take too large a share.
+    choices |= choose_batch(tier, math.inf if has_adapters else tokens, hardware.world_size, given)
     length = estimate_length(tier, size, hardware.world_size, tokens, choices | given)
     choices |= choose_schedule(tier, length, given, is_finetuning=True)
     if given.get("stop_time_hours"):
