@@ -199,14 +199,20 @@ class Trainer:
 
     def _validate(self) -> _Assessment:
         """Validate on every split and log the results. The first split gives the score."""
-        self.state.swap_average()
-        assessment = self._validate_model(self.state.gather_model())
-        self.state.swap_average()
+        state = self.state
+        # An average stays finite for a while after the trained weights have broken.
+        is_finite = not state.average or all(
+            self.validator.has_finite_loss(state.gather_model(), corpus)
+            for corpus in self.data.valid[:1]
+        )
+        state.swap_average()
+        assessment = self._validate_model(state.gather_model(), is_finite)
+        state.swap_average()
         return assessment
 
-    def _validate_model(self, model: TranslationModel) -> _Assessment:
+    def _validate_model(self, model: TranslationModel, is_finite: bool) -> _Assessment:
         train_state, metric = self._train_state, self.config.validation.best_checkpoint_metric
-        is_finite, score, is_best = True, None, False
+        score, is_best = None, False
         scores: Scores = {}
         for corpus in self.data.valid:
             by_name = self.validator.validate_by_name(model, corpus)

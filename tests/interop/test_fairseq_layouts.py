@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 import torch
 
+from mtdist import load_config
 from mtdist.checkpoint.file import write_checkpoint
 from mtdist.config.options import build, flatten
 from mtdist.config.sections.model import ModelConfig
 from mtdist.interop.fairseq.reader import FairseqFile
 from mtdist.interop.fairseq.shapes import compute_expected_shapes
-from mtdist.interop.loading import load_checkpoint, load_training_options
+from mtdist.interop.loading import load_checkpoint, load_for_training, load_training_options
 from tests.support.fairseq_files import Foreign, parameter_names, read_saved, with_2018_names
 from tests.support.golden import load_fairseqs, load_golden
 from tests.support.models import VOCABULARY, random_model
@@ -214,3 +215,15 @@ def test_the_expected_shapes_are_the_models(options):
     model = random_model(**options)
     shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
     assert compute_expected_shapes(model.config, VOCABULARY, VOCABULARY) == shapes
+
+
+def test_a_run_with_store_ema_goes_on_with_its_average(golden, tmp_path):
+    case = Case(golden / "a", tmp_path)
+    halved = {name: tensor / 2 for name, tensor in case.saved["model"].items()}
+    case.saved["extra_state"]["ema"] = halved
+    case.assert_reads_the_same()
+    config, expected = load_config(data=".", store_ema=True), case.expected
+    found = load_for_training(case.path, config, expected.tokenizer, None, with_optimizer=True)
+    for name, weight in expected.weights.items():
+        assert torch.equal(found.weights[name], weight / 2)
+        assert torch.equal(found.training.optimizer[f"master.{name}"], weight)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mtdist import ConfigError, load_config
+from mtdist.training.optim.weight_average import WeightAverage
 from tests.support.runs import (
     assert_close_state,
     assert_same_losses,
@@ -57,6 +58,24 @@ def test_resuming_is_exact(averaged, in_process):
     assert_same_state(in_process.folder / "run", averaged)
 
 
+def test_resuming_is_exact_in_16_bits_with_frozen_weights(in_process):
+    flags = (*AVERAGED, "--precision", "bf16", "--freeze", "encoder", "--eval-bleu=false")
+    in_process.alone(*flags, "--max-update", 6, save_dir="whole").finish()
+    for last_update in (3, 6):
+        in_process.alone(*flags, "--max-update", last_update).finish()
+    assert_same_state(in_process.folder / "run", in_process.folder / "whole")
+
+
+def test_broken_weights_are_not_saved_behind_a_sound_average(in_process, monkeypatch):
+    def update_and_break(average, num_updates):
+        average._parameters.masters[0].fill_(torch.nan)
+
+    in_process.alone(*AVERAGED, "--max-update", 3).finish()
+    monkeypatch.setattr(WeightAverage, "update", update_and_break)
+    assert "diverged" in in_process.alone(*AVERAGED, "--max-update", 4).finish(2).stderr
+    assert last_checkpoint(in_process.folder / "run").training.train_state["num_updates"] == 3
+
+
 def test_averaging_can_end_and_begin_during_a_run(unbroken, in_process):
     for flags in ((*AVERAGED, "--max-update", 9), ("--max-update", 17), AVERAGED):
         in_process.alone("--update-freq", 2, *flags).finish()
@@ -87,6 +106,7 @@ def test_local_updates_give_both_nodes_one_average(runs):
         ({"store_ema": True}, 0.9999),
         ({"store_ema": True, "ema_decay": 0.99}, 0.99),
         ({"ema_decay": 0.99, "store_ema": True}, 0.99),
+        ({"average_decay": 0.9, "store_ema": True}, 0.9),
         ({"ema_decay": 0.99}, 0),
         ({"ema_decay": 0.99, "store_ema": False}, 0),
     ],

@@ -127,8 +127,8 @@ class FairseqRules:
                 continue
             if isinstance(rule := rules[name], Rewritten):
                 flag, _, fixed = rule.to.partition("=")
-                if (given := values.get(to_option_name(rule.value_flag))) is not None:
-                    fixed = str(given)
+                sources = map(to_option_name, (flag, rule.value_flag) if rule.value_flag else ())
+                fixed = next((str(values[n]) for n in sources if values.get(n) is not None), fixed)
                 result[to_option_name(flag)] = fixed or value
                 if rule.reason:
                     meaning = _format_flag(to_option_name(flag), fixed or value)

@@ -49,7 +49,7 @@ class Rewritten(Rule):
     to: str
     """The option, as `name=value`, or as `name` to pass on the value that was given."""
     value_flag: str = ""
-    """Another flag of fairseq's, whose value replaces that in `to` if it is given."""
+    """Another flag of fairseq's. Its value, or the option's own, beats the one in `to`."""
 
 
 _PREPROCESS, _TRAIN, _VALIDATE = Command.PREPROCESS, Command.TRAIN, Command.VALIDATE

@@ -171,7 +171,7 @@ class OptimizationConfig:
     average_decay: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Keep a running average of the weights, which is what mtdist validates, saves and exports.
     Each update keeps this share of the average, such as 0.999, but less early in a run; 0 turns
-    the average off."""
+    the average off. After --reset-optimizer, training goes on from the average."""
     fp16_init_scale: Annotated[float, Field(gt=0, le=2**64)] = 128
     """The initial loss scale in fp16."""
     fp16_scale_window: PositiveInt | None = None

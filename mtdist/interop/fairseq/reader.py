@@ -99,6 +99,9 @@ class FairseqFile:
         codes = zip(self._clues.languages, tokenizer.language_pairs[0], strict=True)
         language_pair = LanguagePair(*(stored or given for stored, given in codes))
         moments = self._read_moments() if with_optimizer else {}
+        if moments and config.optimization.average_decay and (average := self._read_average()):
+            moments = {**moments, **{f"master.{name}": w for name, w in weights.items()}}
+            weights = average
         options = self.training_options
         state = convert_progress(self.read_progress(), options, self._path, config, make_score)
         training = ResumeState("", options if moments else {}, state, moments)
@@ -196,6 +199,15 @@ class FairseqFile:
         if self._arch != self.model_config.arch:
             logger.info("%s has --arch %s, read as a plain transformer", self._path, self._arch)
         return weights
+
+    def _read_average(self) -> Tensors:
+        """Return the average that --store-ema has kept, or nothing."""
+        with self._expect_fairseq_layout():
+            stored = self._saved["extra_state"].get("ema") or {}
+            average = convert_to_our_names(select_trained_parameters(stored, self.model_config))
+        if average:
+            self._require_expected_shapes(average)
+        return average
 
     def _read_moments(self) -> Tensors:
         if self._flags.get("encoder_layerdrop") or self._flags.get("decoder_layerdrop"):

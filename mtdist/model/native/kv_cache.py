@@ -55,7 +55,7 @@ class KVCache:
         self._rows = self._rows.index_select(0, hypotheses)
 
     def _compact_and_grow(self, rows: int) -> None:
-        """Move the tokens that are still in use to new tables with `rows` free rows."""
+        """Move to new tables with `rows` free rows. A CPU leaves the unused tokens behind."""
         if self._rows.is_cpu:
             in_use, self._rows = self._rows.unique(return_inverse=True)
         else:  # the host would have to wait to learn how many are in use

@@ -83,6 +83,10 @@ class TextValidator:
         logger.info('begin validation on "%s" subset', corpus.name)
         return self.score(model, corpus, self.search if self._config.eval_bleu else None)
 
+    def has_finite_loss(self, model: TranslationModel, corpus: ParallelCorpus) -> bool:
+        """Return whether the model can compute the set. Every rank must call this."""
+        return self._losses.has_finite_loss(model, corpus)
+
     def score(
         self, model: TranslationModel, corpus: ParallelCorpus, search: TextSearch | None
     ) -> Scores:

@@ -113,6 +113,14 @@ class Validator:
         """Return the result of `validate` under the split's name."""
         return {corpus.name: self.validate(model, corpus)}
 
+    def has_finite_loss(self, model: TranslationModel, corpus: ParallelCorpus) -> bool:
+        """Return whether the model can compute the split. Every rank must call this."""
+        pairs = find_fitting_pairs(corpus, model.max_source_positions, model.max_target_positions)
+        evaluate = partial(self._evaluate, model, corpus, search=None)
+        batches = batch_pairs(corpus, pairs, self._limits)
+        results = map_over_ranks(self._group, model, evaluate, batches)
+        return all(math.isfinite(loss) for (loss, *_), _ in results)
+
     def evaluate_pairs(
         self, model: TranslationModel, corpus: ParallelCorpus, pairs: Indices
     ) -> tuple[StepStats, list[list[str]]]:
@@ -168,14 +176,18 @@ class Validator:
 
     @torch.inference_mode()
     def _evaluate(
-        self, model: TranslationModel, corpus: ParallelCorpus, pairs: Indices, search: SearchConfig
+        self,
+        model: TranslationModel,
+        corpus: ParallelCorpus,
+        pairs: Indices,
+        search: SearchConfig | None,
     ) -> tuple[list[float], list[list[str]]]:
         """Return a batch's sums for `StepStats`, and each hypothesis with its reference."""
         sources, targets = corpus.take(pairs)
         with restart_if_out_of_memory("validation", corpus, pairs):
             batch = model.make_batch(sources, targets, model.device)
             losses = torch.stack(model(batch, self._criterion.label_smoothing)).tolist()
-            found = beam_search(model, sources, search) if self._config.eval_bleu else []
+            found = beam_search(model, sources, search) if search and self._config.eval_bleu else []
         texts = [
             [
                 self._tokenizer.decode(best.tokens, unknown=UNKNOWN_IN_HYPOTHESIS),
