@@ -19,7 +19,7 @@ from mtdist.allocator import keep_freed_memory
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.parsing.flags import parse_flags
 from mtdist.config.sections.device import DeviceChoice
-from mtdist.model.cpu_kernels import matmul
+from mtdist.model.cpu.linear import matmul
 from mtdist.model.device import DTYPES, list_fast_precisions, pick_device
 from mtdist.model.native.transformer import Transformer
 from mtdist.training.data import TrainingData

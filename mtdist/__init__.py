@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from mtdist.errors import ClusterError, ConfigError, DataError, InterruptError, MtdistError
-from mtdist.model.cpu_threads import shorten_spinning
+from mtdist.model.cpu.threads import shorten_spinning
 from mtdist.version import __version__
 
 if TYPE_CHECKING:

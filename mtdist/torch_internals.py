@@ -25,23 +25,6 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return result
 
 
-def layer_norm_forward(
-    x: Tensor, weight: Tensor, bias: Tensor, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return a layer norm's output, and the mean and inverse standard deviation of each row."""
-    return torch.native_layer_norm(x, weight.shape, weight, bias, eps)
-
-
-def layer_norm_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, inverse_std: Tensor
-) -> Tensor:
-    """Return the gradient of a layer norm's input, without those of its weight and bias."""
-    x_grad: Tensor = torch.ops.aten.native_layer_norm_backward(
-        grad, x, weight.shape, mean, inverse_std, weight, None, [True, False, False]
-    )[0]
-    return x_grad
-
-
 def configure_compiler() -> None:
     """Set torch.compile up for batches of changing shape, and for restarts."""
     # The compiler's modules take seconds to import, so only a run that compiles imports them.

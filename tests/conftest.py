@@ -70,6 +70,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_runtest_setup():
+    """Undo a library's change to the number of threads, on which rounding depends."""
+    torch.set_num_threads(1)
+
+
 @pytest.fixture(scope="session")
 def test_data():
     folder = Path(os.environ.get("MTDIST_TEST_DATA", ROOT.parent / "shared" / "data"))

@@ -12,7 +12,6 @@ from mtdist.config.sections.device import DeviceChoice
 from mtdist.config.sections.model import ModelConfig
 from mtdist.config.sections.parallel import LinkConfig, ParallelConfig
 from mtdist.model.device import DTYPES, pick_device
-from mtdist.model.native.packing import pack_pairs
 from mtdist.model.native.transformer import Transformer
 from mtdist.text.dictionary import EOS
 from mtdist.training.parallel.parallelize import parallelize
@@ -33,7 +32,7 @@ def main() -> None:
     parallelize(model.to(device), config, LinkConfig(), device, DTYPES[precision], Group())
     for count, *widths in BATCHES:
         sides = ([[5] * (width - 1 - i % 3) + [EOS] for i in range(count)] for width in widths)
-        model(pack_pairs(*sides, device)).smoothed.backward()
+        model(model.make_batch(*sides, device)).smoothed.backward()
     graphs, breaks = counters["stats"]["unique_graphs"], list(counters["graph_break"])
     print(f"traced {len(BATCHES)} batches on {device} in {precision}")
     print(f"{graphs} graphs of {EXPECTED_GRAPHS} expected, {len(breaks)} breaks", *breaks, sep="\n")

@@ -10,7 +10,7 @@ from mtdist.config.sections.tokenizer import TokenizerConfig
 from mtdist.data.databin.reader import DataBin
 from mtdist.decoding.ensemble import Ensemble
 from mtdist.interop.loading import load_checkpoint, load_with_data
-from mtdist.model.cpu_threads import shorten_spinning_after_import
+from mtdist.model.cpu.threads import shorten_spinning_after_import
 from mtdist.model.device import DTYPES, pick_device
 from mtdist.text.subword_search import BPE_PATTERNS, SENTENCEPIECE_PATTERNS
 from mtdist.text.tokenizer import Tokenizer

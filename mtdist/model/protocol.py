@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from mtdist.config.sections.optimization import ModelPart
-from mtdist.model.loss import Loss
+from mtdist.model.cross_entropy import Loss
 from mtdist.text.tokenizer import SpecialIds
 
 IdLists = Sequence[NDArray[np.int64]] | Sequence[list[int]]

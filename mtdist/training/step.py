@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from mtdist.cluster.worker.group import Group
 from mtdist.cluster.worker.supervisor_link import SupervisorLink
 from mtdist.config.commands.train import TrainConfig
 from mtdist.data.corpus import Indices, ParallelCorpus
+from mtdist.model.cross_entropy import Loss
 from mtdist.model.device import get_default_generator
 from mtdist.training.load_balance import MicroBatchAssigner, WorkItem, count_tokens_and_sentences
 from mtdist.training.model_state import ModelState
@@ -32,14 +34,12 @@ class ControlSignals(NamedTuple):
 
 
 class _RankReport(NamedTuple):
-    """Each rank sends this report on an update to all the others."""
+    """Each rank gets this report on an update from every rank."""
 
-    sums: tuple[float, float, int, int]
-    """The rank's loss, NLL, target tokens and sentences, as `StepStats` takes them."""
+    stats: StepStats
+    """The rank's loss, NLL, target tokens and sentences."""
     grad_norm: float
     """The norm of the summed gradient, before it is divided by the sample size and loss scale."""
-    timing: RankTiming
-    signals: ControlSignals
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,10 @@ class TrainingStep:
     group: Group
     supervisor: SupervisorLink
 
+    @cached_property
+    def _stopwatch(self) -> Stopwatch:
+        return Stopwatch(self.state.parameters.device)
+
     def __call__(
         self, corpus: ParallelCorpus, micro_batches: Sequence[Indices]
     ) -> tuple[StepStats | None, ControlSignals]:
@@ -60,45 +64,42 @@ class TrainingStep:
         started = time.perf_counter()
         speeds = self.timings.speeds if self.config.link.balance else ()
         passes = self.assigner.assign(corpus, micro_batches, speeds)
-        local = self._compute_gradients(corpus, passes)
-        reports, signals = self._exchange_reports(local)
+        losses_and_norm = self._compute_gradients(corpus, passes)
+        reports, signals = self._exchange_reports(corpus, passes, losses_and_norm)
         if not all(math.isfinite(report.grad_norm) for report in reports):
             return None, signals  # the weights stay as they were
 
-        stats = sum((StepStats(*report.sums) for report in reports), StepStats(batches=1))
+        stats = sum((report.stats for report in reports), StepStats(batches=1))
         if self.state.outer is None:
             # Different devices round the norm differently, so all ranks clip by that of rank 0.
             stats += self._clip_and_step(stats, reports[0].grad_norm)
         else:  # with --sync-every, each rank steps by its own gradient
             self.state.outer.local_updates += 1
-            if (local_stats := StepStats(*local.sums)).tokens:
-                stats += self._clip_and_step(local_stats, local.grad_norm)
+            if (local := reports[self.group.rank]).stats.tokens:
+                stats += self._clip_and_step(*local)
         stats.seconds = time.perf_counter() - started
         return stats, signals
 
-    def _compute_gradients(self, corpus: ParallelCorpus, passes: Sequence[WorkItem]) -> _RankReport:
-        """Sum the gradients over this rank's passes, and then over the ranks."""
+    def _compute_gradients(self, corpus: ParallelCorpus, passes: Sequence[WorkItem]) -> Tensor:
+        """Sum the gradients over this rank's passes, and then over the ranks.
+
+        The result holds this rank's label-smoothed loss, its NLL, and the norm of the sum.
+        """
         gradients, device = self.state.gradients, self.state.parameters.device
-        losses, stopwatch = torch.zeros(2, dtype=torch.float64, device=device), Stopwatch(device)
+        losses: list[Tensor] = []
+        self._stopwatch.start()
         gradients.clear()
         for work in passes:
             loss = self._forward_and_backward(corpus, work, is_last=work is passes[-1])
-            if work.weight:
-                losses += loss
-        stopwatch.stop()
-        norm = gradients.sum_over_ranks()
-
-        smoothed, nll, grad_norm = torch.cat([losses, norm[None]]).tolist()  # waits for the device
-        source_tokens, target_tokens, sentences = count_tokens_and_sentences(corpus, passes)
-        timing = RankTiming(source_tokens + target_tokens, *stopwatch.read())
-        link = self.supervisor
-        signals = ControlSignals(link.stop_signal, link.wants_regroup, link.seconds)
-        return _RankReport((smoothed, nll, target_tokens, sentences), grad_norm, timing, signals)
+            losses += loss if work.weight else ()
+        self._stopwatch.mark()
+        by_pass = torch.stack(losses).view(-1, 2) if losses else torch.zeros(1, 2, device=device)
+        return torch.cat([by_pass.sum(0, dtype=torch.float64), gradients.sum_over_ranks()[None]])
 
     def _forward_and_backward(
         self, corpus: ParallelCorpus, work: WorkItem, *, is_last: bool
-    ) -> Tensor:
-        """Add one pass to the gradients, and return its label-smoothed loss and its NLL."""
+    ) -> Loss:
+        """Add one pass to the gradients, and return its loss."""
         model, device = self.state.parameters.model, self.state.parameters.device
         config, train_state = self.config.optimization, self.state.train_state
         _seed_dropout(device, config.seed, train_state.num_updates, *work.position)
@@ -109,14 +110,27 @@ class TrainingStep:
             loss = model(batch, config.label_smoothing, gradient_scale, config.rdrop_alpha)
             self.state.gradients.add(loss.smoothed, is_last=is_last)
         self.supervisor.heartbeat()
-        return torch.stack(loss).detach()
+        return Loss(loss.smoothed.detach(), loss.nll.detach())
 
-    def _exchange_reports(self, local: _RankReport) -> tuple[list[_RankReport], ControlSignals]:
-        """Return every rank's report and the combined signals, and record the ranks' timings."""
-        reports = [_RankReport(*report) for report in self.group.all_gather_list(local)]
-        self.timings.record([RankTiming(*report.timing) for report in reports])
-        by_field = zip(*(report.signals for report in reports), strict=True)
-        return reports, ControlSignals(*map(max, by_field))
+    def _exchange_reports(
+        self, corpus: ParallelCorpus, passes: Sequence[WorkItem], losses_and_norm: Tensor
+    ) -> tuple[list[_RankReport], ControlSignals]:
+        """Return every rank's report and the combined signals, and record the ranks' timings.
+
+        This is the update's only wait for the device.
+        """
+        source_tokens, target_tokens, sentences = count_tokens_and_sentences(corpus, passes)
+        timing, link = self._stopwatch.stop(source_tokens + target_tokens), self.supervisor
+        own_signals = ControlSignals(link.stop_signal, link.wants_regroup, link.seconds)
+        local = (target_tokens, sentences), timing, own_signals
+        gathered = self.group.all_gather_with_numbers(local, losses_and_norm)
+        _, timings, signals = zip(*(value for value, _ in gathered), strict=True)
+        self.timings.record([RankTiming(*timing) for timing in timings])
+        reports = [
+            _RankReport(StepStats(smoothed, nll, *counts), norm)
+            for (counts, _, _), (smoothed, nll, norm) in gathered
+        ]
+        return reports, ControlSignals(*map(max, zip(*signals, strict=True)))
 
     def _clip_and_step(self, stats: StepStats, grad_norm: float) -> StepStats:
         """Average the gradient over the batches in `stats`, clip it, and step the optimizer.

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from mtdist.model import cpu_threads
+from mtdist.model.cpu import threads as cpu_threads
 
 NAMES = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")
 

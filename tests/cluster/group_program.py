@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
 
 from mtdist import ClusterError
 from mtdist.cluster.worker.bandwidth import Case, Repeats, measure
@@ -27,7 +28,26 @@ def gather(value):
     return {"values": group.all_gather_list(value), "rounds": len(rounds)}
 
 
+class Reads(TorchFunctionMode):
+    """This mode counts the calls that would wait for a GPU."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, function.__name__
+        is_blocking_copy = name == "to" and not kwargs.get("non_blocking")
+        self.count += is_blocking_copy or name in ("cpu", "item", "tolist")
+        return function(*args, **kwargs)
+
+
+def gather_with_numbers(value):
+    with Reads() as reads:
+        numbers = torch.tensor([rank / 3, float("inf")], dtype=torch.float64)
+        return {"values": group.all_gather_with_numbers(value, numbers), "waits": reads.count}
+
+
 results = {
+    "with numbers": [gather_with_numbers("x" * size * rank) for size in (1, 2000)],
     "small": gather({"sample_size": 10 * rank, "loss": [0.1, float("inf"), None][rank]}),
     "uneven": gather(["tiny", "ü" * 2**20, ""][rank]),
     "around the slot": [gather("x" * (size + rank))["values"] for size in range(1000, 1012)],

@@ -32,6 +32,12 @@ def test_there_is_no_size_limit(results):
     assert results["around the slot"] == expected
 
 
+def test_numbers_on_the_device_travel_with_a_small_value_in_one_wait(results):
+    for found, size, waits in zip(results["with numbers"], (1, 2000), (1, 2), strict=True):
+        values = [["x" * size * rank, [rank / 3, math.inf]] for rank in range(3)]
+        assert found == {"values": values, "waits": waits}
+
+
 def test_an_absurd_length_is_refused_by_all(results):
     assert "offered 10,002 bytes" in results["absurd"]
 

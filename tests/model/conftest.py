@@ -1,15 +1,16 @@
 import pytest
 
-from tests.support.faults.attention import GPU_FORMS
+from tests.support.faults.gpu_path import compute_as_a_gpu, remove_kernels
 from tests.support.nvidia import FakeMachine
 
 
-@pytest.fixture(params=["products", "sdpa"])
-def either_attention(request, monkeypatch):
-    """Runs a test with the CPU's form of attention, and again with the GPU's."""
-    if request.param == "sdpa":
-        for name, form in GPU_FORMS.items():
-            monkeypatch.setattr(f"mtdist.model.native.attention.{name}", form)
+@pytest.fixture(params=["kernels", "no compiler", "as a GPU"])
+def every_path(request, monkeypatch):
+    """Runs a test with the C++ kernels, without them, and on a GPU's padded sentences."""
+    if request.param == "no compiler":
+        remove_kernels(monkeypatch)
+    elif request.param == "as a GPU":
+        compute_as_a_gpu(monkeypatch)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from mtdist.model import cpu_kernels
+from mtdist.model.cpu import linear
 from mtdist.model.loss import compute_output_loss
 from tests.support.models import CPU, random_model, random_sentences
 
@@ -34,8 +34,8 @@ def test_a_part_is_frozen_with_every_matrix_that_it_shares(part, shape, prefixes
 def test_freezing_leaves_the_other_gradients_as_they_were(monkeypatch, part, kernels):
     if kernels == "oneDNN" and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(cpu_kernels, "_onednn_beats_mkl", lambda: kernels == "oneDNN")
-    monkeypatch.setattr(cpu_kernels, "_MIN_ONEDNN_PRODUCT", 0)
+    monkeypatch.setattr(linear, "_onednn_beats_mkl", lambda: kernels == "oneDNN")
+    monkeypatch.setattr(linear, "_MIN_ONEDNN_PRODUCT", 0)
     dtype = torch.bfloat16 if kernels == "bf16" else torch.float32
     whole, frozen = (random_model().to(dtype) for _ in range(2))
     frozen.freeze([part])

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 import mtdist.model.loss
 from mtdist.model.loss import compute_output_loss
 
+pytestmark = pytest.mark.usefixtures("every_path")
+
 TOKENS, PADDING, VOCABULARY, SMOOTHING, ALPHA = 75, 42, 50, 0.1, 3.0
 
 

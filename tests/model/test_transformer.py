@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import mtdist.model.cpu_kernels
+import mtdist.model.cpu.linear
 import mtdist.model.loss
 from mtdist.model.native.kv_cache import KVCache
 from mtdist.model.native.packing import pack_pairs
@@ -12,7 +12,7 @@ from mtdist.text.dictionary import EOS, UNK
 from tests.support.models import CPU, random_model, random_sentences
 from tests.support.plain_model import PlainModel
 
-pytestmark = pytest.mark.usefixtures("either_attention")
+pytestmark = pytest.mark.usefixtures("every_path")
 
 PRE_NORM = {"encoder_normalize_before": True, "decoder_normalize_before": True}
 LEARNED = {"encoder_learned_pos": True, "decoder_learned_pos": True}
@@ -77,8 +77,8 @@ def test_a_loss_in_several_chunks(monkeypatch):
 def test_either_matrix_library(monkeypatch, use_onednn):
     if use_onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(mtdist.model.cpu_kernels, "_onednn_beats_mkl", lambda: use_onednn)
-    monkeypatch.setattr(mtdist.model.cpu_kernels, "_MIN_ONEDNN_PRODUCT", 0)
+    monkeypatch.setattr(mtdist.model.cpu.linear, "_onednn_beats_mkl", lambda: use_onednn)
+    monkeypatch.setattr(mtdist.model.cpu.linear, "_MIN_ONEDNN_PRODUCT", 0)
     assert_equals_plain_model(random_model())
 
 
@@ -116,12 +116,12 @@ def test_the_cache_follows_hypotheses_that_branch_and_end():
 
 
 def test_the_kv_cache_holds_shared_tokens_once_and_drops_abandoned_ones():
-    kv_cache, beam, steps = KVCache(layers=1, heads=1, head_width=2, like=torch.ones(1)), 5, 200
+    kv_cache, beam, steps = KVCache(layers=1, width=2, like=torch.ones(1)), 5, 200
     for _ in range(steps):
         (view,) = kv_cache.advance(beam)
         kv_cache.reorder(torch.zeros(beam, dtype=torch.long))
-    assert view.slots.shape == (beam, 1, steps)
-    assert view.table.size(1) < 1.25 * steps
+    assert view.rows.shape == (beam, steps)
+    assert len(view.table) < 1.25 * steps
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1), (torch.float16, 4)])

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 META = torch.device("meta")
-NOT_KERNELS = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "detach", "t")
+NOT_KERNELS = ("empty", "empty_like", "new_empty", "_unsafe_view", "lift_fresh", "detach", "t")
 
 
 class LikeAGpu(TorchFunctionMode):

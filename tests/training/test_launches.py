@@ -1,6 +1,6 @@
 """A small model on a GPU is bound by kernel launches and by waits for the device. Count both.
 
-This is one rank. Over NCCL, `all_gather_list` then adds two small copies, with the device idle.
+This is one rank. Several ranks sum their gradients in more buckets, at two launches for each.
 """
 
 import pytest
@@ -27,7 +27,7 @@ def count_one_update(data_bin, micro_batches, **options):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "micro_batches", "most"), [("adam", 1, 580), ("adam", 3, 1720), ("muon", 1, 610)]
+    ("optimizer", "micro_batches", "most"), [("adam", 1, 400), ("adam", 3, 1180), ("muon", 1, 425)]
 )
 def test_an_update_waits_once_and_launches_few_kernels(toy_bin, optimizer, micro_batches, most):
     shape = {"arch": "transformer_tiny", "encoder_layers": 4, "decoder_layers": 4}

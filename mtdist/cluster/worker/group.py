@@ -33,6 +33,7 @@ _SLOT_HEADER = struct.Struct("<QQ")  # sequence number, payload length
 _SLOT_PAYLOAD_BYTES = _SLOT_BYTES - _SLOT_HEADER.size
 # Far above any real value. It keeps a garbled length from becoming an allocation.
 _MAX_PAYLOAD_BYTES = 2**31
+_NO_NUMBERS = torch.empty(0, dtype=torch.float64, device="cpu")
 
 
 @contextmanager
@@ -81,7 +82,14 @@ class Group:
 
     def all_gather_list(self, value: Any) -> list[Any]:
         """Return every rank's value, by rank. A value is anything that JSON can hold."""
-        return [json.loads(json.dumps(value))]
+        return [gathered for gathered, _ in self.all_gather_with_numbers(value, _NO_NUMBERS)]
+
+    def all_gather_with_numbers(self, value: Any, numbers: Tensor) -> list[tuple[Any, list[float]]]:
+        """Return every rank's value and `numbers`, and wait for the device only once.
+
+        `numbers` is a short vector of float64, which the device may still be computing.
+        """
+        return [(json.loads(json.dumps(value)), numbers.tolist())]
 
     def barrier(self) -> None:
         self.all_gather_list(None)
@@ -114,35 +122,45 @@ class TorchGroup(Group):
         with wrap_backend_errors():
             _reduce_scatter(shard, full, _OPS[op])
 
-    def all_gather_list(self, value: Any) -> list[Any]:
+    def all_gather_with_numbers(self, value: Any, numbers: Tensor) -> list[tuple[Any, list[float]]]:
         # One gather of a fixed slot is usually enough. The slot gives the payload's length, so
         # all ranks see when a second round is needed for the rest.
-        payload = json.dumps(value, separators=(",", ":")).encode()
+        vector = struct.Struct(f"={len(numbers)}d")
+        payload = bytes(vector.size) + json.dumps(value, separators=(",", ":")).encode()
         self._sequence_number += 1
-        slot = (
-            _SLOT_HEADER.pack(self._sequence_number, len(payload)) + payload[:_SLOT_PAYLOAD_BYTES]
-        )
-        slots = self._all_gather_bytes(slot, _SLOT_BYTES)
-        numbers, lengths = zip(*map(_SLOT_HEADER.unpack_from, slots), strict=True)
-        if len(set(numbers)) > 1:
+        header = _SLOT_HEADER.pack(self._sequence_number, len(payload))
+        slot = self._stage(header + payload[:_SLOT_PAYLOAD_BYTES], _SLOT_BYTES)
+        slot[len(header) : len(header) + vector.size].view(torch.float64).copy_(numbers)
+        slots = self._all_gather_bytes(slot)
+        calls, lengths = zip(*map(_SLOT_HEADER.unpack_from, slots), strict=True)
+        if len(set(calls)) > 1:
             raise ClusterError(
-                f"The ranks are out of step: they are at all_gather_list calls {list(numbers)}."
+                f"The ranks are out of step: they are at all_gather_list calls {list(calls)}."
             )
         if max(lengths) > _MAX_PAYLOAD_BYTES:
             raise ClusterError(f"all_gather_list was offered {max(lengths):,} bytes by one rank.")
         payloads = [slot[_SLOT_HEADER.size :] for slot in slots]
         if (overflow := max(lengths) - _SLOT_PAYLOAD_BYTES) > 0:
-            remainders = self._all_gather_bytes(payload[_SLOT_PAYLOAD_BYTES:], overflow)
+            remainders = self._all_gather_bytes(
+                self._stage(payload[_SLOT_PAYLOAD_BYTES:], overflow)
+            )
             payloads = [start + rest for start, rest in zip(payloads, remainders, strict=True)]
-        return [json.loads(data[:length]) for data, length in zip(payloads, lengths, strict=True)]
+        return [
+            (json.loads(data[vector.size : length]), list(vector.unpack_from(data)))
+            for data, length in zip(payloads, lengths, strict=True)
+        ]
 
-    def _all_gather_bytes(self, data: bytes, size: int) -> list[bytes]:
+    def _stage(self, data: bytes, size: int) -> Tensor:
+        """Pad `data` to `size`, and start moving it to the transport device."""
         local = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
-        gathered = torch.empty(
-            self.world_size, size, dtype=torch.uint8, device=self.transport_device
-        )
+        if self.transport_device.type == "cuda":
+            local = local.pin_memory()
+        return local.to(self.transport_device, non_blocking=True)
+
+    def _all_gather_bytes(self, local: Tensor) -> list[bytes]:
+        gathered = local.new_empty(self.world_size, len(local))
         with wrap_backend_errors():
-            dist.all_gather(list(gathered), local.to(self.transport_device))
+            dist.all_gather(list(gathered), local)
         return [row.tobytes() for row in gathered.cpu().numpy()]
 
 

@@ -1,77 +1,20 @@
 """This module computes multi-head attention, over whole sentences or over a KV cache."""
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mtdist.model.cpu_kernels import Dropout, Linear, dot_with_rows, scaled_softmax
-from mtdist.model.native.kv_cache import LayerCache
+from mtdist.model.cpu.attention import Spans, attend_in_spans, attend_scattered
+from mtdist.model.cpu.dropout import Dropout
+from mtdist.model.cpu.library import has_kernels
+from mtdist.model.cpu.linear import Linear
+from mtdist.model.native.kv_cache import LayerCache, SourceCache
 from mtdist.model.native.packing import Packed
 
 
-class KeysAndValues(NamedTuple):
-    """The keys and the values of an attention block are each [batch, heads, length, head width]."""
-
-    keys: Tensor
-    values: Tensor
-
-    def select(self, indices: Tensor) -> "KeysAndValues":
-        return KeysAndValues(*(tensor.index_select(0, indices) for tensor in self))
-
-
-def attend_with_sdpa(
-    queries: Tensor, kv: KeysAndValues, key_mask: Tensor | None, dropout: Dropout
-) -> Tensor:
-    """Attend with torch's fused kernel. See `_Attention._attend` for the arguments."""
-    return F.scaled_dot_product_attention(
-        queries,
-        *kv,
-        attn_mask=None if key_mask is None else key_mask[:, None, None],
-        dropout_p=dropout.active_probability,
-        # This must be a plain bool: one that depends on a size would break the compiled graph.
-        is_causal=key_mask is None,
-    )
-
-
-def attend_with_products(
-    queries: Tensor, kv: KeysAndValues, key_mask: Tensor | None, dropout: Dropout
-) -> Tensor:
-    """Attend with plain matrix products. See `_Attention._attend` for the arguments."""
-    scores, scale = queries @ kv.keys.mT, queries.size(3) ** -0.5
-    _, heads, length, keys = scores.shape
-    # The bias is added to the scores, and broadcasts to [batch x heads, queries, keys].
-    if key_mask is not None:
-        attn_bias = key_mask.to(scores.dtype).log().repeat_interleave(heads, 0)[:, None]
-    else:
-        attn_bias = scores.new_full((1, length, keys), -torch.inf).triu_(1 + keys - length)
-    weights: Tensor = dropout(scaled_softmax(scores.flatten(0, 1), scale, attn_bias))
-    return weights.view(scores.shape) @ kv.values
-
-
-def attend_cached_by_gathering(queries: Tensor, cache: LayerCache, dropout: Dropout) -> Tensor:
-    """Attend from each hypothesis's newest token, over a gathered copy of its keys and values.
-
-    The queries and the result are [hypotheses, heads, head width].
-    """
-    keys, values = cache.table[:, cache.slots]
-    return F.scaled_dot_product_attention(
-        queries[:, :, None], keys, values, dropout_p=dropout.active_probability
-    )[:, :, 0]
-
-
-def attend_cached(queries: Tensor, cache: LayerCache, dropout: Dropout) -> Tensor:
-    """Attend over the cache in place. On the CPU, gathering takes longer than attending."""
-    (keys, values), slots = cache.table, cache.slots.flatten(0, 1)
-    scores = dot_with_rows(queries.flatten(0, 1).to(keys.dtype), keys, slots)[:, None]
-    no_bias = scores.new_zeros(1, 1, 1)
-    weights = dropout(scaled_softmax(scores, queries.size(2) ** -0.5, no_bias))[:, 0]
-    context = F.embedding_bag(slots, values, mode="sum", per_sample_weights=weights)
-    return context.view(queries.shape).to(queries.dtype)
-
-
 class _Attention(nn.Module):
+    """This base class attends with the C++ kernels on a CPU, and else with torch's SDPA."""
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads, self.head_width = heads, width // heads
@@ -80,19 +23,36 @@ class _Attention(nn.Module):
         nn.init.xavier_uniform_(self.out_proj.weight)
         nn.init.zeros_(self.out_proj.bias)
 
-    def _split_heads(self, grid: Tensor) -> tuple[Tensor, ...]:
+    def _attend_on_grid(
+        self, *projections: Tensor, padding_bias: Tensor | None = None, causal: bool = False
+    ) -> Tensor:
+        """Return [sentences, length, width], from the queries, keys and values side by side."""
+        dtype = projections[0].dtype
+        # On a CPU, SDPA is far slower in 16 bits.
+        grids = (x.float() if x.is_cpu and x.itemsize == 2 else x for x in projections)
+        queries, keys, values = (part for grid in grids for part in self._split_heads(grid))
+        context = F.scaled_dot_product_attention(
+            queries,
+            keys,
+            values,
+            attn_mask=None if padding_bias is None else padding_bias[:, None, None].to(keys.dtype),
+            dropout_p=self.dropout.active_probability,
+            is_causal=causal,
+        )
+        return context.transpose(1, 2).flatten(2).to(dtype)
+
+    def _attend_in_spans(
+        self, *projections: Tensor, queries: Spans, keys: Spans, causal: bool = False
+    ) -> Tensor:
+        dropout = self.dropout.active_probability
+        return attend_in_spans(projections, queries, keys, self.heads, dropout, causal=causal)
+
+    def _split_heads(self, grid: Tensor) -> list[Tensor]:
         """Split [batch, length, n x width] into n of [batch, heads, length, head width]."""
-        parts = grid.view(*grid.shape[:2], -1, self.heads, self.head_width).permute(2, 0, 3, 1, 4)
-        return (parts.contiguous() if grid.is_cpu else parts).unbind()
-
-    def _attend(self, queries: Tensor, kv: KeysAndValues, key_mask: Tensor | None) -> Tensor:
-        """Attend from [batch, heads, length, head width], and return [batch, length, width].
-
-        `key_mask` is [batch, keys] and false at padding. Without it, the attention is causal.
-        """
-        # On the CPU, SDPA is half as fast as plain products in fp32, and far slower in bf16.
-        attend = attend_with_products if queries.is_cpu else attend_with_sdpa
-        return attend(queries, kv, key_mask, self.dropout).transpose(1, 2).flatten(2)
+        heads = grid.unflatten(2, (-1, self.head_width))
+        # Backward joins the parts in a copy, which a single part does not need.
+        parts = [heads] if heads.size(2) == self.heads else heads.split(self.heads, dim=2)
+        return [part.transpose(1, 2) for part in parts]
 
 
 class SelfAttention(_Attention):
@@ -104,19 +64,27 @@ class SelfAttention(_Attention):
         self.qkv_proj = _make_fused_projection(width, width, count=3, gain=2**-0.5)
 
     def forward(self, x: Tensor, packed: Packed) -> Tensor:
-        queries, *kv = self._split_heads(packed.to_grid(self.qkv_proj(x)))
-        # Padding is on the right, so a causal mask hides it too.
-        key_mask = None if self.causal else packed.is_token
-        context = self._attend(queries, KeysAndValues(*kv), key_mask)
-        result: Tensor = self.out_proj(packed.to_rows(context))
+        qkv = self.qkv_proj(x)
+        if has_kernels(x) and (spans := packed.spans):
+            context = self._attend_in_spans(qkv, queries=spans, keys=spans, causal=self.causal)
+        else:
+            # Padding is on the right, so a causal mask hides it without a bias.
+            grid, bias = packed.to_grid(qkv), packed.padding_bias
+            context = packed.to_rows(
+                self._attend_on_grid(grid, padding_bias=bias, causal=self.causal)
+            )
+        result: Tensor = self.out_proj(context)
         return result
 
     def step(self, x: Tensor, cache: LayerCache) -> Tensor:
         """Add one token of each hypothesis to the cache, and attend from that token."""
-        parts = self.qkv_proj(x).view(len(x), 3, self.heads, self.head_width).transpose(0, 1)
-        cache.newest.copy_(parts[1:])
-        attend = attend_cached if x.is_cpu else attend_cached_by_gathering
-        result: Tensor = self.out_proj(attend(parts[0], cache, self.dropout).flatten(1))
+        queries, kv = self.qkv_proj(x).tensor_split([x.size(1)], dim=1)
+        cache.newest.copy_(kv)
+        if has_kernels(x) and not self.dropout.active_probability:
+            context = attend_scattered(queries, cache.table, cache.rows, self.heads)
+        else:
+            context = self._attend_on_grid(queries[:, None], cache.table[cache.rows])[:, 0]
+        result: Tensor = self.out_proj(context)
         return result
 
 
@@ -129,21 +97,27 @@ class CrossAttention(_Attention):
         self.q_proj = _make_fused_projection(width, width, count=1, gain=gain)
         self.kv_proj = _make_fused_projection(source_width, width, count=2, gain=gain)
 
-    def project_source(self, encoder_output: Tensor, source: Packed) -> KeysAndValues:
-        return KeysAndValues(*self._split_heads(source.to_grid(self.kv_proj(encoder_output))))
-
     def forward(self, x: Tensor, packed: Packed, encoder_output: Tensor, source: Packed) -> Tensor:
-        (queries,) = self._split_heads(packed.to_grid(self.q_proj(x)))
-        context = self._attend(
-            queries, self.project_source(encoder_output, source), source.is_token
-        )
-        result: Tensor = self.out_proj(packed.to_rows(context))
+        queries, kv = self.q_proj(x), self.kv_proj(encoder_output)
+        if has_kernels(x) and packed.spans and source.spans:
+            context = self._attend_in_spans(queries, kv, queries=packed.spans, keys=source.spans)
+        else:
+            grids = packed.to_grid(queries), source.to_grid(kv)
+            context = packed.to_rows(self._attend_on_grid(*grids, padding_bias=source.padding_bias))
+        result: Tensor = self.out_proj(context)
         return result
 
-    def step(self, x: Tensor, source_kv: KeysAndValues, key_mask: Tensor) -> Tensor:
+    def step(self, x: Tensor, kv: Tensor, source: SourceCache) -> Tensor:
         """Attend from [hypotheses, width]. A sentence's hypotheses share its keys and values."""
-        (queries,) = self._split_heads(self.q_proj(x).unflatten(0, (len(key_mask), -1)))
-        result: Tensor = self.out_proj(self._attend(queries, source_kv, key_mask).flatten(0, 1))
+        queries, beam = self.q_proj(x), len(x) // len(source.padding_bias)
+        if source.spans:
+            starts = torch.arange(0, len(x), beam)
+            beams = Spans(torch.stack([starts, torch.full_like(starts, beam)], dim=1), len(x))
+            context = self._attend_in_spans(queries, kv, queries=beams, keys=source.spans)
+        else:
+            grid = queries.unflatten(0, (-1, beam))
+            context = self._attend_on_grid(grid, kv, padding_bias=source.padding_bias).flatten(0, 1)
+        result: Tensor = self.out_proj(context)
         return result
 
 

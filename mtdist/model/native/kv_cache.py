@@ -1,4 +1,4 @@
-"""This module caches the keys and values of the tokens that a search has written so far.
+"""This module caches the keys and values that a search attends to.
 
 Beam search reorders its hypotheses at every step, and they share most of their tokens. So a token
 is stored once, in a row of each layer's table, and a hypothesis is only a list of row numbers.
@@ -9,6 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mtdist.model.cpu.library import has_kernels
+from mtdist.model.native.packing import Packed
+
 _STEPS_BETWEEN_COMPACTIONS = 8
 
 
@@ -16,21 +19,18 @@ class LayerCache(NamedTuple):
     """This is one layer's view of the KV cache during a decoding step."""
 
     table: Tensor
-    """All keys and all values, as [2, rows x heads, head width]."""
-    slots: Tensor
-    """The ascending table indices of each hypothesis's tokens, as [hypotheses, heads, length]."""
+    """The keys and the values side by side, as [rows, 2 x width]."""
+    rows: Tensor
+    """The table's rows for each hypothesis's tokens, as [hypotheses, length]."""
     newest: Tensor
-    """The table's rows for this step's tokens, as [2, hypotheses, heads, head width]."""
+    """The part of the table for this step's tokens, with a row for each hypothesis."""
 
 
 class KVCache:
     """This cache holds the self-attention keys and values of all layers and all hypotheses."""
 
-    def __init__(self, layers: int, heads: int, head_width: int, like: Tensor) -> None:
-        # The CPU's kernel for scattered keys has no 16-bit form.
-        dtype = torch.promote_types(like.dtype, torch.float32) if like.is_cpu else like.dtype
-        self._tables = [like.new_empty(2, 0, heads, head_width, dtype=dtype)] * layers
-        self._heads = torch.arange(heads, device=like.device)[:, None]
+    def __init__(self, layers: int, width: int, like: Tensor) -> None:
+        self._tables = [like.new_empty(0, 2 * width)] * layers
         self._rows = like.new_empty(1, 0, dtype=torch.long)
         self._next_row = self._capacity = 0
 
@@ -45,10 +45,7 @@ class KVCache:
         start, self._next_row = self._next_row, self._next_row + hypotheses
         added = torch.arange(start, self._next_row, device=self._rows.device)
         self._rows = torch.cat([self._rows.expand(hypotheses, -1), added[:, None]], dim=1)
-        slots = torch.add(self._heads, self._rows[:, None], alpha=len(self._heads))
-        return [
-            LayerCache(t.flatten(1, 2), slots, t[:, start : self._next_row]) for t in self._tables
-        ]
+        return [LayerCache(t, self._rows, t[start : self._next_row]) for t in self._tables]
 
     def reorder(self, hypotheses: Tensor) -> None:
         """Keep the hypotheses at these indices, which may repeat."""
@@ -62,6 +59,25 @@ class KVCache:
             in_use = torch.arange(self._next_row, device=self._rows.device)
         self._next_row, self._capacity = len(in_use), len(in_use) + rows
         for layer, old in enumerate(self._tables):
-            self._tables[layer] = new = old.new_empty(2, self._capacity, *old.shape[2:])
-            for part in range(2):
-                torch.index_select(old[part], 0, in_use, out=new[part, : len(in_use)])
+            self._tables[layer] = new = old.new_empty(self._capacity, old.size(1))
+            torch.index_select(old, 0, in_use, out=new[: len(in_use)])
+
+
+class SourceCache:
+    """This cache holds each layer's keys and values of the sources that are still being decoded."""
+
+    def __init__(self, kv: list[Tensor], source: Packed) -> None:
+        self.spans = source.spans if has_kernels(kv[0]) else None
+        self.kv = kv if self.spans else [source.to_grid(rows) for rows in kv]
+        """With `spans` these are rows, and without them grids."""
+        assert source.padding_bias is not None
+        self.padding_bias = source.padding_bias
+
+    def keep(self, sentences: Tensor) -> None:
+        """Keep the sentences at these indices."""
+        self.padding_bias = self.padding_bias.index_select(0, sentences)
+        if self.spans:
+            self.spans = self.spans._replace(bounds=self.spans.bounds.index_select(0, sentences))
+        else:
+            for layer, grid in enumerate(self.kv):
+                self.kv[layer] = grid.index_select(0, sentences)

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mtdist.config.sections.model import ModelConfig, StackShape
-from mtdist.model.cpu_kernels import Dropout, LayerNorm, Linear
-from mtdist.model.native.attention import CrossAttention, KeysAndValues, SelfAttention
-from mtdist.model.native.kv_cache import LayerCache
+from mtdist.model.cpu.dropout import Dropout
+from mtdist.model.cpu.linear import Linear
+from mtdist.model.cpu.norms import LayerNorm
+from mtdist.model.native.attention import CrossAttention, SelfAttention
+from mtdist.model.native.kv_cache import LayerCache, SourceCache
 from mtdist.model.native.packing import Packed
 
 Block = Callable[[Tensor], Tensor]
@@ -43,7 +45,7 @@ class _Layer(nn.Module):
         self.final_layer_norm = LayerNorm(shape.width)
 
     def _add_residual(self, x: Tensor, norm: Block, block: Block) -> Tensor:
-        output: Tensor = self.dropout(block(norm(x) if self.pre_norm else x)).add_(x)
+        output: Tensor = self.dropout(block(norm(x) if self.pre_norm else x), residual=x)
         return output if self.pre_norm else norm(output)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
@@ -80,14 +82,12 @@ class DecoderLayer(_Layer):
             cross_attention=lambda h: self.encoder_attn(h, target, encoder_output, source),
         )
 
-    def step(
-        self, x: Tensor, cache: LayerCache, source_kv: KeysAndValues, source_mask: Tensor
-    ) -> Tensor:
-        """Decode one token of each hypothesis. The source arguments have a row per sentence."""
+    def step(self, x: Tensor, cache: LayerCache, source_kv: Tensor, source: SourceCache) -> Tensor:
+        """Decode one token of each hypothesis."""
         return self._run_blocks(
             x,
             self_attention=lambda h: self.self_attn.step(h, cache),
-            cross_attention=lambda h: self.encoder_attn.step(h, source_kv, source_mask),
+            cross_attention=lambda h: self.encoder_attn.step(h, source_kv, source),
         )
 
     def _run_blocks(self, x: Tensor, self_attention: Block, cross_attention: Block) -> Tensor:

@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from mtdist.config.sections.model import ModelConfig, StackShape
 from mtdist.config.sections.optimization import ModelPart
-from mtdist.model.cpu_kernels import Dropout, Embedding, LayerNorm, matmul
-from mtdist.model.loss import Loss, compute_output_loss
-from mtdist.model.native.attention import KeysAndValues
-from mtdist.model.native.kv_cache import KVCache
+from mtdist.model.cpu.dropout import Dropout
+from mtdist.model.cpu.embedding import Embedding
+from mtdist.model.cpu.linear import matmul
+from mtdist.model.cpu.norms import LayerNorm
+from mtdist.model.cross_entropy import Loss
+from mtdist.model.loss import compute_output_loss
+from mtdist.model.native.kv_cache import KVCache, SourceCache
 from mtdist.model.native.layers import DecoderLayer, EncoderLayer
 from mtdist.model.native.packing import FIRST_POSITION, Batch, Packed, pack, pack_pairs
 from mtdist.model.protocol import IdLists, TranslationModel
@@ -59,9 +62,11 @@ class _Stack(nn.Module):
         self.dropout = Dropout(config.dropout)
 
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        x = self.embed_tokens(tokens) * self.embed_scale
-        if self.embed_positions is not None:
-            x = x + self.embed_positions(positions)
+        x = self.embed_tokens(tokens)
+        if self.embed_positions is None:
+            x = x * self.embed_scale
+        else:
+            x = torch.add(self.embed_positions(positions), x, alpha=self.embed_scale)
         result: Tensor = self.dropout(self.layernorm_embedding(x))
         return result
 
@@ -88,10 +93,7 @@ class DecoderCache:
     """This cache holds the keys and values that decoding keeps between steps."""
 
     kv_cache: KVCache
-    source_kv: list[KeysAndValues]
-    """The keys and values of the source for each layer, with a row for each sentence."""
-    source_mask: Tensor
-    """A mask of [sentences, source length], which is false at padding."""
+    source: SourceCache
 
 
 class Decoder(_Stack):
@@ -112,24 +114,21 @@ class Decoder(_Stack):
         x = self._embed(target.tokens, target.positions)
         for layer in self.layers:
             x = layer(x, target, encoder_output, source)
-        result: Tensor = self.layer_norm(x)
+        result: Tensor = self.layer_norm(target.drop_padding(x))
         return result
 
     def start(self, encoder_output: Tensor, source: Packed) -> DecoderCache:
         """Project the source for every layer, and return it with an empty KV cache."""
-        source_kv = [
-            layer.encoder_attn.project_source(encoder_output, source) for layer in self._layers()
-        ]
-        _, heads, _, head_width = source_kv[0].keys.shape
-        kv_cache = KVCache(len(source_kv), heads, head_width, like=encoder_output)
-        return DecoderCache(kv_cache, source_kv, source.is_token)
+        kv = [layer.encoder_attn.kv_proj(encoder_output) for layer in self._layers()]
+        kv_cache = KVCache(len(kv), self.embed_tokens.embedding_dim, like=encoder_output)
+        return DecoderCache(kv_cache, SourceCache(kv, source))
 
     def step(self, tokens: Tensor, cache: DecoderCache) -> Tensor:
         """Read one token of each hypothesis, and return the fp32 log probabilities of the next."""
         x = self._embed(tokens, tokens.new_full((1,), FIRST_POSITION + cache.kv_cache.length))
         views = cache.kv_cache.advance(len(tokens))
-        for layer, view, source_kv in zip(self._layers(), views, cache.source_kv, strict=True):
-            x = layer.step(x, view, source_kv, cache.source_mask)
+        for layer, view, source_kv in zip(self._layers(), views, cache.source.kv, strict=True):
+            x = layer.step(x, view, source_kv, cache.source)
         logits = matmul(self.layer_norm(x), self.output_projection.weight.T).float()
         return torch.log_softmax(logits, -1, out=logits)
 
@@ -156,7 +155,7 @@ class Transformer(TranslationModel):
     def make_batch(
         self, sources: IdLists, targets: IdLists, device: torch.device, word_dropout: float = 0.0
     ) -> Batch:
-        batch = pack_pairs(sources, targets, device)
+        batch = pack_pairs(sources, targets, device, self._dtype)
         batch.drop_words(word_dropout)
         return batch
 
@@ -194,7 +193,7 @@ class Transformer(TranslationModel):
         return _FUSED_PROJECTIONS.get(name.split(".")[-2], 1)
 
     def start_decoding(self, sources: IdLists) -> DecoderCache:
-        source = pack(sources, self.device)
+        source = pack(sources, self.device, self._dtype)
         return self.decoder.start(self.encoder(source), source)
 
     def decode_step(self, tokens: Tensor, cache: DecoderCache) -> Tensor:
@@ -205,12 +204,10 @@ class Transformer(TranslationModel):
     ) -> None:
         cache.kv_cache.reorder(hypotheses)
         if sentences is not None:
-            for layer, source_kv in enumerate(cache.source_kv):
-                cache.source_kv[layer] = source_kv.select(sentences)
-            cache.source_mask = cache.source_mask[sentences]
+            cache.source.keep(sentences)
 
     def score_targets(self, sources: IdLists, targets: IdLists) -> Tensor:
-        batch = pack_pairs(sources, targets, self.device)
+        batch = self.make_batch(sources, targets, self.device)
         hidden = self._compute_hidden(batch)[: len(batch.target)]
         weight, scores = self.decoder.output_projection.weight, []
         chunks = hidden.split(_SCORING_CHUNK_ROWS), batch.target.split(_SCORING_CHUNK_ROWS)
@@ -218,6 +215,10 @@ class Transformer(TranslationModel):
             log_probabilities = matmul(rows, weight.T).log_softmax(-1, dtype=torch.float32)
             scores.append(log_probabilities.gather(1, labels[:, None])[:, 0])
         return torch.cat(scores)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self.decoder.output_projection.weight.dtype
 
     def _compute_hidden(self, batch: Batch) -> Tensor:
         """Return the decoder's output before the output layer, as [rows, width]."""

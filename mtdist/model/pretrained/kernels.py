@@ -11,13 +11,10 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from mtdist.model.cpu_kernels import (
-    apply_dropout,
-    apply_layer_norm,
-    is_eager_cpu,
-    look_up_rows,
-    normalize_rms,
-)
+from mtdist.model.cpu.dropout import apply_dropout
+from mtdist.model.cpu.embedding import look_up_rows
+from mtdist.model.cpu.library import has_kernels, is_eager_cpu
+from mtdist.model.cpu.norms import apply_layer_norm, normalize
 
 ATTENTION = "mtdist"
 """The name under which transformers knows `_attend`."""
@@ -46,8 +43,8 @@ def _drop(module: nn.Dropout, x: Tensor) -> Tensor:
 
 
 def _normalize_rms(module: Any, x: Tensor) -> Tensor:
-    if is_eager_cpu(x) and x.dtype == torch.bfloat16:
-        return normalize_rms(x, module.weight, module.variance_epsilon)
+    if has_kernels(x) and x.dtype == module.weight.dtype:
+        return normalize(x, module.weight, None, module.variance_epsilon)
     result: Tensor = type(module).forward(module, x)
     return result
 

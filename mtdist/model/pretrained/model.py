@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from mtdist.config.sections.model import ModelConfig
 from mtdist.config.sections.optimization import ModelPart
-from mtdist.model.cpu_kernels import look_up_rows, matmul
-from mtdist.model.loss import ROW_MULTIPLE, Loss, RowCorrections, compute_output_loss
+from mtdist.model.cpu.embedding import look_up_rows
+from mtdist.model.cpu.linear import matmul
+from mtdist.model.cross_entropy import Loss
+from mtdist.model.loss import ROW_MULTIPLE, RowCorrections, compute_output_loss
 from mtdist.model.pretrained.network import build_network, list_layers, to_stored_name
 from mtdist.model.pretrained.spec import NEW_ROWS_PREFIX, OUTPUT_BIAS, PretrainedSpec
 from mtdist.model.protocol import IdLists, TranslationModel

@@ -66,7 +66,7 @@ class ReplicatedGradients(Gradients):
     ) -> None:
         self.total = torch.zeros_like(parameters.master, device=parameters.device)
         self._start_sum = partial(start_sum, group=group, compression=compression)
-        self._buckets = _make_buckets(parameters, self.total)
+        self._buckets = _make_buckets(parameters, self.total, group.world_size)
         self._reductions: list[Callable[[], None]] = []
         self._is_last_backward = False
         for bucket in self._buckets:
@@ -96,7 +96,7 @@ class ReplicatedGradients(Gradients):
         for wait in self._reductions:
             wait()
         # Take the norm in two stages, since one fp32 sum of millions of squares is inexact.
-        norm: Tensor = self.total.view(-1, ROW_LENGTH).norm(dim=1).double().norm()
+        norm: Tensor = self.total.view(-1, ROW_LENGTH).norm(dim=1).norm(dtype=torch.float64)
         return norm
 
     def _on_gradient(self, bucket: _Bucket, _: Tensor) -> None:
@@ -128,9 +128,10 @@ class ReplicatedGradients(Gradients):
             self._reductions.append(self._start_sum(bucket.total))
 
 
-def _make_buckets(parameters: FlatParameters, total: Tensor) -> list[_Bucket]:
+def _make_buckets(parameters: FlatParameters, total: Tensor, ranks: int) -> list[_Bucket]:
     """Group the trainable parameters from last to first, which is about backward's order."""
-    limit = min(_MAX_BUCKET_ELEMENTS, parameters.trainable_size // _TARGET_BUCKET_COUNT)
+    count = _TARGET_BUCKET_COUNT if ranks > 1 else 1
+    limit = min(_MAX_BUCKET_ELEMENTS, parameters.trainable_size // count)
     buckets: list[_Bucket] = []
     end = parameters.trainable_size
     for parameter in reversed(parameters.trainable.values()):

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 
@@ -62,24 +63,34 @@ class RankTimings:
 
 
 class Stopwatch:
-    """This stopwatch times the device's work without waiting for the device."""
+    """This stopwatch times the updates of one rank without waiting for the device."""
 
     def __init__(self, device: torch.device) -> None:
-        self._events = [
-            torch.cuda.Event(enable_timing=True) for _ in range(2 if device.type == "cuda" else 0)
-        ]
-        if self._events:
-            self._events[0].record()
-        self._started = self._stopped = time.perf_counter()
+        self._is_cuda = device.type == "cuda"
+        self._marks: list[Any] = []
+        self._previous: tuple[int, list[Any]] | None = None
 
-    def stop(self) -> None:
-        self._stopped = time.perf_counter()
-        if self._events:
-            self._events[1].record()
+    def start(self) -> None:
+        """Mark the start of an update's passes."""
+        self._marks = []
+        self.mark()
 
-    def read(self) -> tuple[float, float]:
-        """Return the seconds before and after `stop`. The device must have finished its work."""
-        seconds = self._stopped - self._started
-        if self._events:
-            seconds = self._events[0].elapsed_time(self._events[1]) / 1000
-        return seconds, max(0, time.perf_counter() - self._started - seconds)
+    def mark(self) -> None:
+        """Mark the end of the passes."""
+        if self._is_cuda:
+            self._marks.append(torch.cuda.Event(enable_timing=True))
+            self._marks[-1].record()
+        else:
+            self._marks.append(time.perf_counter())
+
+    def stop(self, tokens: int) -> RankTiming:
+        """Mark the end of the sum over the ranks, and return the latest timing that is known.
+
+        A GPU is still computing this update, so it gives the timing of the one before.
+        """
+        self.mark()
+        if not self._is_cuda:
+            return RankTiming(tokens, *(b - a for a, b in pairwise(self._marks)))
+        (tokens, events), self._previous = self._previous or (0, []), (tokens, self._marks)
+        seconds = [a.elapsed_time(b) / 1000 for a, b in pairwise(events)]
+        return RankTiming(tokens, *seconds or [0.0])

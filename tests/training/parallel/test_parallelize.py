@@ -28,7 +28,7 @@ from tests.training.parallel.combinations_worker import (
 )
 
 SHARDED = ("--ddp-backend", "fully_sharded")
-USE_SDPA = "tests.support.faults.attention.use_sdpa"
+AS_A_GPU = "tests.support.faults.gpu_path.compute_as_a_gpu"
 
 
 @pytest.mark.timeout(1200)
@@ -37,13 +37,13 @@ USE_SDPA = "tests.support.faults.attention.use_sdpa"
     [
         ("eager", "products"),
         slow("aot_eager", "products"),
-        slow("aot_eager", "sdpa"),
+        slow("aot_eager", "padded"),
         slow("inductor", "products"),
     ],
 )
 def test_every_combination_gives_one_processs_losses(runs, compiler, attention):
     # eager only captures the graphs. aot_eager also traces backward, and inductor writes C++.
-    env = inject(compiler=compiler, patches={USE_SDPA: {}} if attention == "sdpa" else {})
+    env = inject(compiler=compiler, patches={AS_A_GPU: {}} if attention == "padded" else {})
     env[PAIRWISE_VARIABLE] = "1" * (is_pairwise := compiler == "eager")  # to keep CI short
     # An epoch's last update has three micro-batches of four, and the tied matrix is clipped too.
     flags = ("--max-update", 5, "--clip-norm", 0.5)

@@ -1,0 +1,108 @@
+"""This module builds the C++ kernels in csrc/ for this CPU, and calls them.
+
+The kernels need none of torch's headers, so a build takes seconds and suits any version of torch.
+"""
+
+import ctypes
+import hashlib
+import logging
+import os
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mtdist.config.sections.corpora import CacheConfig
+
+logger = logging.getLogger(__name__)
+
+_SOURCES = Path(__file__).with_name("csrc")
+_FLAGS = ("-std=gnu++17", "-O3", "-march=native", "-fno-math-errno", "-fopenmp", "-fPIC", "-shared")
+_DTYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
+_BUILD_SECONDS = 300
+
+
+class Columns(ctypes.Structure):
+    """This argument passes a matrix whose rows need not be next to each other."""
+
+    _fields_ = (("data", ctypes.c_void_p), ("stride", ctypes.c_int64))
+
+    def __init__(self, matrix: Tensor) -> None:
+        assert matrix.stride(1) == 1
+        super().__init__(matrix.data_ptr(), matrix.stride(0))
+        self._matrix = matrix  # so that it outlives the call
+
+
+Argument = Tensor | Columns | float | int | None
+
+
+def is_eager_cpu(x: Tensor) -> bool:
+    """Tell whether `x` is on the CPU outside torch.compile, which writes its own kernels."""
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
+def has_kernels(x: Tensor) -> bool:
+    """Tell whether the C++ kernels can compute on `x`."""
+    return is_eager_cpu(x) and x.dtype in _DTYPE_NAMES and _load_library(x.dtype) is not None
+
+
+def call_kernel(name: str, dtype: torch.dtype, *arguments: Argument) -> None:
+    """Call a kernel, which takes tensors as pointers and numbers in 64 bits."""
+    library = _load_library(dtype)
+    assert library is not None
+    library.omp_set_num_threads(torch.get_num_threads())  # torch may have an OpenMP of its own
+    getattr(library, name)(*map(_convert_argument, arguments))
+
+
+def draw_seed(probability: float) -> int:
+    """Draw a dropout mask's seed from the default generator, which checkpointing replays."""
+    return int(torch.randint(2**63 - 1, ())) if probability else 0
+
+
+def _convert_argument(argument: Argument) -> object:
+    if isinstance(argument, Tensor):
+        assert argument.is_contiguous()
+        return ctypes.c_void_p(argument.data_ptr())
+    if isinstance(argument, float):
+        return ctypes.c_double(argument)
+    return ctypes.c_int64(argument) if isinstance(argument, int) else argument
+
+
+@cache
+def _load_library(dtype: torch.dtype) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(str(_build_library(dtype)))
+    except (OSError, subprocess.SubprocessError) as error:
+        cause = (getattr(error, "stderr", None) or str(error)).strip().partition("\n")[0]
+        logger.warning(
+            "This CPU would compute about twice as fast with mtdist's own kernels, which need g++ "
+            "and a cache folder to build in: %s",
+            cause,
+        )
+        return None
+
+
+def _build_library(dtype: torch.dtype) -> Path:
+    """Return the path of the library, and build it first unless it is in the cache."""
+    command = ["g++", *_FLAGS, f"-DDTYPE={_DTYPE_NAMES[dtype]}"]
+    # The macros name the compiler and this CPU's instructions. Unlike nodes may share a home.
+    macros = sorted(_run_compiler(*command, "-E", "-dM", "-xc++", os.devnull).splitlines())
+    texts = [source.read_bytes() for source in sorted(_SOURCES.iterdir())]
+    digest = hashlib.sha256(repr((command, macros, texts)).encode()).hexdigest()
+    path = CacheConfig().folder / "kernels" / f"{digest[:32]}.so"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            built = Path(folder, path.name)
+            _run_compiler(*command, *sorted(_SOURCES.glob("*.cpp")), "-o", built)
+            built.replace(path)
+    return path
+
+
+def _run_compiler(*command: str | Path) -> str:
+    return subprocess.run(
+        command, capture_output=True, check=True, errors="replace", timeout=_BUILD_SECONDS
+    ).stdout
