@@ -25,7 +25,7 @@ from mtdist.model.native.transformer import Transformer
 from mtdist.training.data import TrainingData
 from tests.support.processes import Processes
 
-SPEED_TARGETS = {("tiny", "fp32"): 1.7, ("tiny", "bf16"): 3.0, ("iwslt", "bf16"): 2.4}
+SPEED_TARGETS = {("tiny", "fp32"): 1.7, ("tiny", "bf16"): 3.5, ("iwslt", "bf16"): 2.4}
 MEMORY_TARGETS = {("iwslt", "bf16"): 0.6}
 CPU_UPDATES_IN_A_TURN = 3
 GPU_UPDATES_IN_A_TURN = 100

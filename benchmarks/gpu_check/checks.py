@@ -136,7 +136,7 @@ def muon(lab: Lab) -> str:
 
 def rdrop(lab: Lab) -> str:
     """R-Drop changes nothing without dropout, and follows the CPU's loss with it."""
-    flags, best = "--rdrop-alpha 5 --dropout 0.1", lab.precisions[0]
+    flags, best = "--rdrop-alpha 5 --rdrop-decoder-only --dropout 0.1", lab.precisions[0]
     plain, cpu = train_on_cpu(lab), train_on_cpu(lab, flags)
     lab.run(
         f"{ALONE} --rdrop-alpha 5 --save-dir equal-twins",

@@ -1,10 +1,12 @@
 """This module runs beam search over any number of encoded sentences, in batches that fit."""
 
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -27,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _FAIRSEQ_INTERACTIVE_SEED = 1
 _NUMBERS_SHOWN = 20
+_HYPOTHESES_PER_THREAD = 1280  # the activations of more would not stay in a CPU's cache
 
 BatchHypotheses = list[list[Hypothesis]]
 
@@ -157,11 +160,19 @@ class Searcher:
     ) -> Iterator[SearchResult]:
         for batch in batches:
             started, width = time.perf_counter(), int(sources.lengths[batch].max())
-            for part, found in self._splitter.run(decode, batch, width):
+            runs = (self._splitter.run(decode, own, width) for own in self._slice_for_cpu(batch))
+            for part, found in chain.from_iterable(runs):
                 seconds = (time.perf_counter() - started) / len(part)
                 for index, hypotheses in zip(part.tolist(), found, strict=True):
                     yield SearchResult(index, sources[index].tolist(), hypotheses, seconds)
                 started = time.perf_counter()
+
+    def _slice_for_cpu(self, batch: Indices) -> list[Indices]:
+        search = self._config.search
+        if self._ensemble.device.type != "cpu" or search.sampling:  # samples depend on the batch
+            return [batch]
+        most = max(1, _HYPOTHESES_PER_THREAD * torch.get_num_threads() // search.beam)
+        return np.array_split(batch, math.ceil(len(batch) / most))
 
     def warn_of_length_limit(
         self, results: Iterable[SearchResult], noun: str

@@ -1,4 +1,4 @@
-"""This module computes label-smoothed cross-entropy, and turns the logits into their gradient."""
+"""This module turns logits into log probabilities, or into a loss and its gradient."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,6 +8,15 @@ from torch import Tensor
 
 from mtdist.model.cpu.library import call_kernel, has_kernels
 from mtdist.model.rdrop import add_divergence_gradient
+
+
+def normalize_logits(logits: Tensor) -> Tensor:
+    """Return the fp32 log probabilities of [rows, vocabulary], which may be overwritten."""
+    result = logits.float().contiguous()
+    if result.requires_grad or not has_kernels(result):
+        return result.log_softmax(-1)
+    call_kernel("log_softmax", result.dtype, result, *result.shape)
+    return result
 
 
 class Loss(NamedTuple):

@@ -4,6 +4,7 @@ The logits of a whole batch would be the largest tensor in training. Here each c
 turned into their share of the gradients at once, and then dropped.
 """
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ ROW_MULTIPLE = 64
 # A chunk has as many logits as stay in a CPU's cache, or as keep a GPU busy.
 _CPU_CHUNK_LOGITS = 2**22
 _GPU_CHUNK_LOGITS = 2**26
+_SCORING_CHUNK_ROWS = 256
 # Each chunk adds to the whole matrix's gradient. With a large vocabulary, that outweighs the cache.
 _LARGE_VOCABULARY, _LARGE_CPU_CHUNK_LOGITS = 2**14, 2**25
 
@@ -62,6 +64,13 @@ def compute_output_loss(
     settings = CrossEntropy(smoothing, gradient_scale, rdrop_alpha), *needs_grads
     smoothed, nll = _OutputLoss.apply(hidden, weight, offsets, columns, bias, target, *settings)
     return Loss(smoothed / 2, nll / 2) if rdrop_alpha else Loss(smoothed, nll)
+
+
+def score_labels(predict: Callable[[Tensor], Tensor], hidden: Tensor, target: Tensor) -> Tensor:
+    """Return each label's log probability. `predict` gives those of all tokens for some rows."""
+    chunks = (x.split(_SCORING_CHUNK_ROWS) for x in (hidden[: len(target)], target[:, None]))
+    scores = [predict(rows).gather(1, labels) for rows, labels in zip(*chunks, strict=True)]
+    return torch.cat(scores)[:, 0]
 
 
 class _OutputLoss(torch.autograd.Function):

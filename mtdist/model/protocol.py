@@ -45,6 +45,8 @@ class TranslationModel(nn.Module, ABC):
     ) -> Any:
         """Turn sentence pairs into the input of `forward`, on `device`.
 
+        The targets may be given twice over, for R-Drop. Both copies then read one encoder pass.
+
         Random numbers, here and in `forward`, must come from the device's default generator,
         which the training step seeds for each pass.
         """

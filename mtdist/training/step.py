@@ -19,7 +19,7 @@ from mtdist.model.cross_entropy import Loss
 from mtdist.model.device import get_default_generator
 from mtdist.training.load_balance import MicroBatchAssigner, WorkItem, count_tokens_and_sentences
 from mtdist.training.model_state import ModelState
-from mtdist.training.optim.schedule import compute_learning_rate
+from mtdist.training.optim.schedule import compute_learning_rate, compute_rdrop_alpha
 from mtdist.training.out_of_memory import restart_if_out_of_memory
 from mtdist.training.parallel.timing import RankTiming, RankTimings, Stopwatch
 from mtdist.training.train_state import StepStats
@@ -87,27 +87,30 @@ class TrainingStep:
         """
         gradients, device = self.state.gradients, self.state.parameters.device
         losses: list[Tensor] = []
+        alpha = compute_rdrop_alpha(self.config.optimization, self.state.train_state)
         self._stopwatch.start()
         gradients.clear()
         for work in passes:
-            loss = self._forward_and_backward(corpus, work, is_last=work is passes[-1])
+            loss = self._forward_and_backward(corpus, work, alpha, is_last=work is passes[-1])
             losses += loss if work.weight else ()
         self._stopwatch.mark()
         by_pass = torch.stack(losses).view(-1, 2) if losses else torch.zeros(1, 2, device=device)
         return torch.cat([by_pass.sum(0, dtype=torch.float64), gradients.sum_over_ranks()[None]])
 
     def _forward_and_backward(
-        self, corpus: ParallelCorpus, work: WorkItem, *, is_last: bool
+        self, corpus: ParallelCorpus, work: WorkItem, rdrop_alpha: float, *, is_last: bool
     ) -> Loss:
         """Add one pass to the gradients, and return its loss."""
         model, device = self.state.parameters.model, self.state.parameters.device
         config, train_state = self.config.optimization, self.state.train_state
         _seed_dropout(device, config.seed, train_state.num_updates, *work.position)
         with restart_if_out_of_memory("training", corpus, work.pairs):
-            pairs = np.tile(work.pairs, 2) if config.rdrop_alpha else work.pairs
-            batch = model.make_batch(*corpus.take(pairs), device, config.word_dropout)
+            sources, targets = corpus.take(work.pairs)
+            if rdrop_alpha:
+                sources, targets = sources * (1 if config.rdrop_decoder_only else 2), targets * 2
+            batch = model.make_batch(sources, targets, device, config.word_dropout)
             gradient_scale = work.weight * (train_state.loss_scale or 1.0)
-            loss = model(batch, config.label_smoothing, gradient_scale, config.rdrop_alpha)
+            loss = model(batch, config.label_smoothing, gradient_scale, rdrop_alpha)
             self.state.gradients.add(loss.smoothed, is_last=is_last)
         self.supervisor.heartbeat()
         return Loss(loss.smoothed.detach(), loss.nll.detach())
@@ -149,9 +152,10 @@ class TrainingStep:
 
     def dry_run(self, corpus: ParallelCorpus, micro_batch: Indices) -> float:
         """Compute a micro-batch without updating anything, and return the seconds that it took."""
-        started = time.perf_counter()
+        # R-Drop may begin later, but must fit then.
+        started, alpha = time.perf_counter(), self.config.optimization.rdrop_alpha
         for pairs in self.assigner.split_to_fit(corpus, micro_batch):
-            self._forward_and_backward(corpus, WorkItem(pairs, (0, 0)), is_last=False)
+            self._forward_and_backward(corpus, WorkItem(pairs, (0, 0)), alpha, is_last=False)
         self.state.gradients.totals[0].flatten()[:1].tolist()  # waits for the device
         return time.perf_counter() - started
 

@@ -11,7 +11,7 @@ from mtdist.model.cpu import library
 from mtdist.model.cpu.attention import attend_in_spans, attend_scattered
 from mtdist.model.cpu.dropout import Dropout
 from mtdist.model.cpu.norms import LayerNorm, normalize
-from mtdist.model.cross_entropy import CrossEntropy
+from mtdist.model.cross_entropy import CrossEntropy, normalize_logits
 from mtdist.model.native.packing import pack
 from tests.support.faults.gpu_path import remove_kernels
 from tests.support.models import CPU
@@ -175,11 +175,20 @@ def test_cross_entropy(monkeypatch, dtype, vocabulary, smoothing, alpha):
     assert (logits - exact).norm() <= TOLERANCES[dtype] * exact.norm()
 
 
+@pytest.mark.parametrize("vocabulary", [2, 16, 1003])
+def test_log_softmax(vocabulary):
+    logits = 40 * torch.randn(60, vocabulary) + 1000
+    logits[:, 0] = -torch.inf
+    expected = logits.double().log_softmax(-1)
+    torch.testing.assert_close(normalize_logits(logits).double(), expected, rtol=1e-6, atol=1e-6)
+
+
 @both_dtypes
 @pytest.mark.parametrize("overflow", [torch.inf, torch.nan])
 def test_an_overflow_in_the_logits_reaches_the_loss_and_the_gradient(dtype, overflow):
     logits = torch.randn(1, 50, dtype=dtype)
     logits[0, 21] = overflow
+    assert not normalize_logits(logits.clone()).isfinite().any()
     loss = CrossEntropy(0, 1, 0).differentiate(logits, torch.tensor([3]))
     assert not loss.smoothed.isfinite()
     assert not logits.isfinite().any()

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 import mtdist.model.loss
 from mtdist.model.loss import compute_output_loss
+from tests.support.models import CPU, random_model, random_sentences
 
 pytestmark = pytest.mark.usefixtures("every_path")
 
@@ -41,3 +42,17 @@ def test_loss_and_gradients_equal_the_definitions(monkeypatch, chunk_logits, dty
     assert [x.item() for x in found] == pytest.approx([x.item() for x in expected], rel=tolerance)
     for mine, theirs in zip(rounded, exact, strict=True):
         assert (mine.grad / 4 - theirs.grad).norm() < tolerance * theirs.grad.norm()
+
+
+@pytest.mark.parametrize("count", [1, 30])
+def test_two_copies_of_the_targets_can_share_one_encoder_pass(count):
+    sources, targets = (random_sentences(count, seed) for seed in (1, 2))
+    outcomes = []
+    for copies in (1, 2):
+        model = random_model()
+        batch = model.make_batch(sources * copies, targets * 2, CPU)
+        torch.manual_seed(0)
+        batch.decoder_input.tokens.random_(4, 30)  # so that the copies disagree
+        loss = model(batch, SMOOTHING, 1, ALPHA).smoothed
+        outcomes.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)

@@ -57,7 +57,12 @@ CASES = EXACT_CASES | {
 # Pair 0 alone uses the word model's rare parameters. It goes to rank 1, to no rank, to rank 1's
 # first pass of two, and to rank 0 while rank 1 is idle.
 # No micro-batch has a single pair, since torch compiles again for a size of 1.
-UPDATES = [[[1, 2, 3], [0, 4]], [[5, 6], [7, 8]], [[1, 2, 3, 5, 6, 7], [0, 9, 8], [4, 7]], [[0, 5, 6]]]
+UPDATES = [
+    [[1, 2, 3], [0, 4]],
+    [[5, 6], [7, 8]],
+    [[1, 2, 3, 5, 6, 7], [0, 9, 8], [4, 7]],
+    [[0, 5, 6]],
+]
 _RECIPE = {"arch": "transformer_tiny", "encoder_embed_dim": 16, "encoder_ffn_embed_dim": 24}
 _RECIPE |= {"weight_decay": 0.1, "clip_norm": 0.5, "lr": 0.01, "adam_eps": 1e-4}
 

@@ -191,6 +191,15 @@ def test_a_run_with_no_limit_says_so_before_it_reads_its_data(in_process):
 
 
 @pytest.mark.parametrize(
+    ("end", "alphas"), [({"max_update": 10}, [0, 0, 2, 2]), ({"patience": 3}, [2, 2, 2, 2])]
+)
+def test_r_drop_begins_late_only_in_a_run_whose_end_is_known(end, alphas):
+    config = load_config(data=".", rdrop_alpha=2, rdrop_start=0.5, **end).optimization
+    states = (TrainState(plan=None, num_updates=count) for count in (0, 4, 5, 9))
+    assert [compute_rdrop_alpha(config, state) for state in states] == alphas
+
+
+@pytest.mark.parametrize(
     ("option", "value"),
     [
         ("lr-shrink", 1e308),

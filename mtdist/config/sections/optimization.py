@@ -146,6 +146,11 @@ class OptimizationConfig:
     """The weight of R-Drop, which reduces overfitting; 0 turns it off. Each pair is computed twice
     with different dropout, and the symmetric KL divergence of the two predictions is added to the
     loss. It doubles the time and the activation memory."""
+    rdrop_decoder_only: bool = False
+    """With R-Drop: compute the encoder once and only the decoder twice, which is faster."""
+    rdrop_start: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """With R-Drop: begin only after this fraction of the run, since a model does not overfit at
+    first. Without --max-epoch or --max-update, R-Drop begins at once."""
     sentence_avg: bool = False
     """Average the gradient over sentences, not over target tokens."""
     freeze: Annotated[CommaList[ModelPart] | None, BeforeValidator(lambda parts: parts or None)] = (

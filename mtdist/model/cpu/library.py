@@ -63,12 +63,15 @@ def draw_seed(probability: float) -> int:
 
 
 def _convert_argument(argument: Argument) -> object:
-    if isinstance(argument, Tensor):
-        assert argument.is_contiguous()
-        return ctypes.c_void_p(argument.data_ptr())
-    if isinstance(argument, float):
-        return ctypes.c_double(argument)
-    return ctypes.c_int64(argument) if isinstance(argument, int) else argument
+    match argument:
+        case int():
+            return ctypes.c_int64(argument)
+        case float():
+            return ctypes.c_double(argument)
+        case Tensor():
+            assert argument.is_contiguous()
+            return ctypes.c_void_p(argument.data_ptr())
+    return argument
 
 
 @cache

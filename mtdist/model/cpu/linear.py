@@ -12,7 +12,7 @@ from mtdist.model.cpu.library import is_eager_cpu
 from mtdist.torch_internals import has_onednn_linear, onednn_linear
 
 # oneDNN generates code for each new shape, which takes longer than a small product does.
-_MIN_ONEDNN_PRODUCT = 2**24
+_MIN_ONEDNN_PRODUCT = 2**23
 
 
 @cache

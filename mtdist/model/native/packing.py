@@ -57,6 +57,13 @@ class Packed:
         cells = grid.flatten(0, 1)
         return cells if self.cell_rows is None else cells.index_select(0, self.token_cells)
 
+    def repeat(self, rows: Tensor) -> Tensor:
+        """Return the rows that these sentences would have if they were packed twice over."""
+        if not self.spans:
+            return torch.cat([rows, rows])
+        own = rows[: self.spans.end]
+        return torch.cat([own, own, rows.new_zeros(-2 * len(own) % ROW_MULTIPLE, rows.size(1))])
+
     def drop_padding(self, rows: Tensor) -> Tensor:
         """Return the rows of the tokens, and then others up to a multiple of `ROW_MULTIPLE`."""
         return rows.index_select(0, self.token_cells) if self.cell_rows is None else rows
@@ -71,6 +78,8 @@ class Batch:
     """Each target with its end-of-sentence id moved to the front."""
     target: Tensor
     """The ids that the decoder should predict, as [target tokens]."""
+    repeated_source: Packed | None = None
+    """The sources twice over, if the targets are so and the encoder reads each source once."""
 
     def drop_words(self, probability: float) -> None:
         """Replace random input words by <unk>, in place. `target` does not change."""
@@ -96,7 +105,8 @@ def pack_pairs(
     decoder_input, spans = _lay_out(shifted, lengths, device)
     *moved, labels = _to_device([*source, *decoder_input, target], device)
     packed_source = _add_padding_bias(Packed(*moved[: len(source)], spans=source_spans), dtype)
-    return Batch(packed_source, Packed(*moved[len(source) :], spans=spans), labels)
+    repeated = pack([*sources, *sources], device, dtype) if len(sources) < len(targets) else None
+    return Batch(packed_source, Packed(*moved[len(source) :], spans=spans), labels, repeated)
 
 
 def _count_tokens(sentences: IdLists) -> NDArray[np.int64]:

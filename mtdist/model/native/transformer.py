@@ -13,8 +13,8 @@ from mtdist.model.cpu.dropout import Dropout
 from mtdist.model.cpu.embedding import Embedding
 from mtdist.model.cpu.linear import matmul
 from mtdist.model.cpu.norms import LayerNorm
-from mtdist.model.cross_entropy import Loss
-from mtdist.model.loss import compute_output_loss
+from mtdist.model.cross_entropy import Loss, normalize_logits
+from mtdist.model.loss import compute_output_loss, score_labels
 from mtdist.model.native.kv_cache import KVCache, SourceCache
 from mtdist.model.native.layers import DecoderLayer, EncoderLayer
 from mtdist.model.native.packing import FIRST_POSITION, Batch, Packed, pack, pack_pairs
@@ -22,8 +22,6 @@ from mtdist.model.protocol import IdLists, TranslationModel
 from mtdist.text.dictionary import FAIRSEQ_SPECIAL_IDS, PAD
 
 _FUSED_PROJECTIONS = {"qkv_proj": 3, "kv_proj": 2}
-# Targets are scored in chunks, since a whole batch's logits would be the largest tensor by far.
-_SCORING_CHUNK_ROWS = 512
 
 
 class SinusoidalPositions(nn.Module):
@@ -129,8 +127,11 @@ class Decoder(_Stack):
         views = cache.kv_cache.advance(len(tokens))
         for layer, view, source_kv in zip(self._layers(), views, cache.source.kv, strict=True):
             x = layer.step(x, view, source_kv, cache.source)
-        logits = matmul(self.layer_norm(x), self.output_projection.weight.T).float()
-        return torch.log_softmax(logits, -1, out=logits)
+        return self.predict(self.layer_norm(x))
+
+    def predict(self, hidden: Tensor) -> Tensor:
+        """Return the fp32 log probabilities that follow from [rows, width] of output."""
+        return normalize_logits(matmul(hidden, self.output_projection.weight.T))
 
     def _layers(self) -> list[DecoderLayer]:
         return list(self.layers)  # type: ignore[arg-type]
@@ -208,13 +209,8 @@ class Transformer(TranslationModel):
 
     def score_targets(self, sources: IdLists, targets: IdLists) -> Tensor:
         batch = self.make_batch(sources, targets, self.device)
-        hidden = self._compute_hidden(batch)[: len(batch.target)]
-        weight, scores = self.decoder.output_projection.weight, []
-        chunks = hidden.split(_SCORING_CHUNK_ROWS), batch.target.split(_SCORING_CHUNK_ROWS)
-        for rows, labels in zip(*chunks, strict=True):
-            log_probabilities = matmul(rows, weight.T).log_softmax(-1, dtype=torch.float32)
-            scores.append(log_probabilities.gather(1, labels[:, None])[:, 0])
-        return torch.cat(scores)
+        hidden = self._compute_hidden(batch)
+        return score_labels(self.decoder.predict, hidden, batch.target)
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -222,7 +218,10 @@ class Transformer(TranslationModel):
 
     def _compute_hidden(self, batch: Batch) -> Tensor:
         """Return the decoder's output before the output layer, as [rows, width]."""
-        hidden: Tensor = self.decoder(batch.decoder_input, self.encoder(batch.source), batch.source)
+        encoded, source = self.encoder(batch.source), batch.source
+        if batch.repeated_source:
+            encoded, source = source.repeat(encoded), batch.repeated_source
+        hidden: Tensor = self.decoder(batch.decoder_input, encoded, source)
         return hidden
 
 

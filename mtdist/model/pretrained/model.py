@@ -14,14 +14,12 @@ from mtdist.config.sections.model import ModelConfig
 from mtdist.config.sections.optimization import ModelPart
 from mtdist.model.cpu.embedding import look_up_rows
 from mtdist.model.cpu.linear import matmul
-from mtdist.model.cross_entropy import Loss
-from mtdist.model.loss import ROW_MULTIPLE, RowCorrections, compute_output_loss
+from mtdist.model.cross_entropy import Loss, normalize_logits
+from mtdist.model.loss import ROW_MULTIPLE, RowCorrections, compute_output_loss, score_labels
 from mtdist.model.pretrained.network import build_network, list_layers, to_stored_name
 from mtdist.model.pretrained.spec import NEW_ROWS_PREFIX, OUTPUT_BIAS, PretrainedSpec
 from mtdist.model.protocol import IdLists, TranslationModel
 from mtdist.text.pretrained.tokenizer import PretrainedTokenizer
-
-_SCORING_CHUNK_ROWS = 256
 
 
 class PaddedBatch(NamedTuple):
@@ -160,14 +158,7 @@ class PretrainedModel(TranslationModel):
 
     def score_targets(self, sources: IdLists, targets: IdLists) -> Tensor:
         batch = self.make_batch(sources, targets, self.device)
-        hidden = self._compute_hidden(batch)[: len(batch.target)]
-        chunks = hidden.split(_SCORING_CHUNK_ROWS), batch.target.split(_SCORING_CHUNK_ROWS)
-        return torch.cat(
-            [
-                self._predict(rows).gather(1, labels[:, None])[:, 0]
-                for rows, labels in zip(*chunks, strict=True)
-            ]
-        )
+        return score_labels(self._predict, self._compute_hidden(batch), batch.target)
 
     @property
     def _encoder(self) -> Any:
@@ -210,8 +201,10 @@ class PretrainedModel(TranslationModel):
 
     def _compute_hidden(self, batch: PaddedBatch) -> Tensor:
         """Return the decoder's output for each target token, as [rows, width]."""
-        encoded = self._encode(batch.source, batch.source_mask)
-        hidden = self._decode(batch.decoder_input, encoded, batch.source_mask)
+        encoded, mask = self._encode(batch.source, batch.source_mask), batch.source_mask
+        if len(encoded) < len(batch.decoder_input):
+            encoded, mask = torch.cat([encoded, encoded]), torch.cat([mask, mask])
+        hidden = self._decode(batch.decoder_input, encoded, mask)
         return hidden.flatten(0, 1).index_select(0, batch.target_places)
 
     def _predict(self, hidden: Tensor) -> Tensor:
@@ -221,7 +214,7 @@ class PretrainedModel(TranslationModel):
             logits += bias
         if corrections := self._corrections:
             logits[:, corrections.ids] += hidden @ corrections.rows.T
-        return logits.log_softmax(-1, dtype=torch.float32)
+        return normalize_logits(logits)
 
     def _add_corrections(self, weights: Mapping[str, Tensor]) -> None:
         for name in self._spec.token_matrices:

@@ -54,6 +54,8 @@ class SentencePieceModel:
 
     def split(self, sentences: Sequence[str]) -> list[list[str]]:
         """Return each sentence's pieces. A character that has no piece comes back as itself."""
+        if len(sentences) == 1:  # a list starts a thread, which takes longer than a sentence
+            return [self._processor.encode(sentences[0], out_type=str)]
         return list(self._processor.encode(list(sentences), out_type=str, num_threads=1))
 
     def normalize(self, text: str) -> str:

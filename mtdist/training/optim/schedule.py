@@ -1,4 +1,4 @@
-"""This module computes the learning rate. All schedules except trapezoid are fairseq's."""
+"""This module schedules the learning rate and R-Drop. Only trapezoid is not fairseq's schedule."""
 
 import math
 
@@ -15,6 +15,12 @@ def compute_learning_rate(config: OptimizationConfig, train_state: TrainState) -
     """Return the rate for the next update."""
     rate = compute_scheduled_rate(config, train_state)
     return rate if config.schedule.is_named else rate * compute_default_warmup_factor(train_state)
+
+
+def compute_rdrop_alpha(config: OptimizationConfig, train_state: TrainState) -> float:
+    """Return R-Drop's weight in the next update."""
+    start = config.rdrop_start if config.max_epoch or config.max_update else 0
+    return config.rdrop_alpha if _compute_progress(config, train_state) >= start else 0
 
 
 def compute_default_warmup_factor(train_state: TrainState) -> float:
@@ -55,10 +61,7 @@ def compute_scheduled_rate(config: OptimizationConfig, train_state: TrainState) 
         warmup_factor = min(1, (num_updates + 1) / (warmup or 1))
         return _compute_fixed_rate(schedule, train_state.epoch) * warmup_factor
     if scheduler == "trapezoid":
-        done = train_state.compute_fraction_done(config)
-        if schedule.lr_decay_by_time and config.stop_time_hours:
-            done = max(done, min(1, train_state.seconds / 3600 / config.stop_time_hours))
-        peak *= min(1, (1 - done) / schedule.lr_decay_share)
+        peak *= min(1, (1 - _compute_progress(config, train_state)) / schedule.lr_decay_share)
     floor = (schedule.min_lr or 0) if scheduler == "cosine" else 0
     if num_updates < warmup:
         has_own_start = schedule.warmup_init_lr >= 0 and scheduler != "polynomial_decay"
@@ -100,6 +103,13 @@ def step_plateau_scheduler(schedule: ScheduleConfig, train_state: TrainState, sc
     else:
         plateau.num_reductions += 1
         plateau.num_bad_epochs = 0
+
+
+def _compute_progress(config: OptimizationConfig, train_state: TrainState) -> float:
+    done = train_state.compute_fraction_done(config)
+    if config.schedule.lr_decay_by_time and config.stop_time_hours:
+        return max(done, min(1, train_state.seconds / 3600 / config.stop_time_hours))
+    return done
 
 
 def _compute_fixed_rate(schedule: ScheduleConfig, epoch: int) -> float:

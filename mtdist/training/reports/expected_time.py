@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mtdist.config.commands.train import TrainConfig
+from mtdist.training.optim.schedule import compute_rdrop_alpha
 from mtdist.training.reports.status import format_duration
 from mtdist.training.train_state import StepStats, TrainState
 
@@ -14,6 +15,7 @@ logger = logging.getLogger(__name__)
 _SLOW_FIRST_UPDATES = 2  # they allocate memory and choose kernels
 _ENOUGH_UPDATES, _ENOUGH_SECONDS = 50, 20
 _FORWARD_SHARE = 1 / 3  # of the time that training takes for a token
+_DECODER_SHARE = 0.55
 _DAY = 24 * 3600
 
 
@@ -43,7 +45,7 @@ class ExpectedTime:
         limits, spent = self.config.optimization, self.state.seconds
         forward_seconds = _FORWARD_SHARE * self.validation_tokens * steady.seconds / steady.tokens
         validation = self.search_seconds + forward_seconds
-        update = steady.seconds / steady.batches
+        update = steady.seconds / steady.batches * self._estimate_slowdown()
         update += validation * self._count_validations_per_update(updates_in_epoch)
         by_clock = max(0, (limits.stop_time_hours or math.inf) * 3600 - spent)
         left = min(self._count_updates_left(updates_in_epoch) * update, by_clock) + validation
@@ -58,6 +60,14 @@ class ExpectedTime:
                 "to be done sooner, start again with a limit such as --stop-time-hours 12 and "
                 "another --save-dir. The model and the schedule are then chosen to fit that time."
             )
+
+    def _estimate_slowdown(self) -> float:
+        """Compare the remaining updates' mean time with the present one. R-Drop may yet begin."""
+        config = self.config.optimization
+        if compute_rdrop_alpha(config, self.state) == config.rdrop_alpha:
+            return 1
+        share = (1 - config.rdrop_start) / (1 - self.state.compute_fraction_done(config))
+        return 1 + share * (_DECODER_SHARE if config.rdrop_decoder_only else 1)
 
     def _count_updates_left(self, updates_in_epoch: int) -> float:
         limits, state = self.config.optimization, self.state

@@ -54,6 +54,20 @@ def test_r_drop_changes_an_update_only_where_dropout_makes_its_two_passes_differ
     assert strong[0][1] == weak[0][1]
 
 
+def test_r_drop_begins_at_its_fraction_of_the_run_and_resumes_exactly(in_process):
+    flags = ("--max-update", 4, "--update-freq", 2, "--disable-validation")
+    late = (*flags, "--rdrop-alpha", 5, "--rdrop-start", 0.5, "--rdrop-decoder-only")
+    in_process.alone(*flags, save_dir="plain").finish()
+    in_process.alone(*late, "--save-interval-updates", 1, save_dir="late").finish()
+    plain, found = (
+        statistics(in_process.folder / name, "train_inner", "loss") for name in ("plain", "late")
+    )
+    assert [own == other for own, other in zip(found, plain, strict=True)] == [1, 1, 0, 0]
+    restore = ("--restore-file", in_process.folder / "late" / "checkpoint_1_1.pt")
+    in_process.alone(*late, *restore, save_dir="resumed").finish()
+    assert statistics(in_process.folder / "resumed", "train_inner", "loss") == found[1:]
+
+
 def test_the_comparison_would_notice_other_dropout_masks(in_process, unbroken):
     in_process.alone("--update-freq", 2, "--activation-dropout", 0.1001).finish()
     with pytest.raises(AssertionError):

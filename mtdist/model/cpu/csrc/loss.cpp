@@ -1,10 +1,10 @@
-// Label-smoothed cross-entropy and R-Drop. model/cross_entropy.py has the same in torch.
+// Log-softmax, cross-entropy and R-Drop. model/cross_entropy.py has the same in torch.
 #include "vectors.h"
 
 // This is the softmax of one row of logits. Its probabilities are `weights` times `scale`.
 struct Softmax {
   std::vector<Floats> weights;
-  float scale, log_normalizer, mean_logit;
+  float peak, scale, log_sum, mean_logit;
 
   void compute(const Scalar* logits, Index vocabulary) {
     weights.resize(divide_up(vocabulary, LANES));
@@ -14,17 +14,31 @@ struct Softmax {
       highest = maximum(highest, keep_lanes(values, lanes, -INFINITY));
       logit_sum += values;
     });
-    const float peak = max_lanes(highest);
+    const float shift = peak = max_lanes(highest);
     for_each_vector(vocabulary, [&](Index i, int lanes) {
-      weight_sum += *out++ = keep_lanes(exponential(load(logits + i, lanes) - peak), lanes);
+      weight_sum += *out++ = keep_lanes(exponential(load(logits + i, lanes) - shift), lanes);
     });
     scale = 1 / sum_lanes(weight_sum);
-    log_normalizer = peak - std::log(scale);
+    log_sum = -std::log(scale);
     mean_logit = sum_lanes(logit_sum) / vocabulary;
   }
 
   Floats operator[](Index first) const { return weights[size_t(first) / LANES] * scale; }
 };
+
+extern "C" void log_softmax(Scalar* logits, Index rows, Index vocabulary) {
+#pragma omp parallel if (rows * vocabulary > GRAIN)
+  {
+    Softmax softmax;
+#pragma omp for
+    for (Scalar* row = logits; row < logits + rows * vocabulary; row += vocabulary) {
+      softmax.compute(row, vocabulary);
+      for_each_vector(vocabulary, [&](Index i, int lanes) {
+        store(row + i, load(row + i, lanes) - softmax.peak - softmax.log_sum, lanes);
+      });
+    }
+  }
+}
 
 // Writes each row's smoothed loss and NLL to `losses`, and replaces its logits by their gradient.
 // With `rdrop_alpha`, neighbouring rows are two copies of a token.
@@ -45,8 +59,8 @@ extern "C" void cross_entropy(Scalar* logits, const Index* labels, float* losses
       for (Index copy = 0; copy < copies; ++copy) {
         Softmax& own = softmax[copy];
         own.compute(first + copy * vocabulary, vocabulary);
-        float nll = own.log_normalizer - load(first + copy * vocabulary + label, 1)[0];
-        float uniform_loss = vocabulary * (own.log_normalizer - own.mean_logit);
+        float nll = own.peak - load(first + copy * vocabulary + label, 1)[0] + own.log_sum;
+        float uniform_loss = vocabulary * (own.peak - own.mean_logit + own.log_sum);
         losses[2 * (row + copy)] = target * nll + (uniform ? uniform * uniform_loss : 0);
         losses[2 * (row + copy) + 1] = nll;
       }

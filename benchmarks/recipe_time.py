@@ -1,0 +1,65 @@
+"""This benchmark compares the time of the multi30k recipe with that of mtdist 0.1.0's recipe.
+
+Run it as `python -m benchmarks.recipe_time TOK OLD`, with nothing else running. OLD is a checkout
+of 0.1.0. The runs take turns on one core, and the whole recipes' times follow from their rates.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import mtdist
+from benchmarks import contest
+from tests.support.processes import Processes
+
+OLD_EPOCHS, TARGET, UPDATES_IN_A_TURN = 25, 2.0, 8
+SUBWORDS = "-s en -t de --spm-vocab-size 4000 --spm-model-type bpe --joined-dictionary"
+FLAGS = (
+    "data-bin --config multi30k --cpu --update-freq 2 --no-save --disable-validation "
+    "--log-format json --log-interval 1"
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tok", type=Path, help="Multi30k's data/task1/tok")
+    parser.add_argument("old", type=Path)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    recipe = mtdist.load_config("multi30k", data="data-bin").optimization
+    early = recipe.max_epoch * recipe.rdrop_start
+    runs = {  # each has its epochs, its flags and its environment
+        "0.1.0": (OLD_EPOCHS, [], {"PYTHONPATH": str(arguments.old.absolute())}),
+        "before R-Drop": (early, ["--rdrop-alpha", "0"], {}),
+        "with R-Drop": (recipe.max_epoch - early, ["--rdrop-start", "0"], {}),
+    }
+    command = ["taskset", "-c", *contest.pick_cores(1), *contest.MTDIST_TRAIN, *FLAGS.split()]
+    trainers, rates = {}, {name: [] for name in runs}
+    with tempfile.TemporaryDirectory() as folder, Processes(Path(folder)) as processes:
+        text = arguments.tok.absolute() / "train.lc.norm.tok"
+        processes.mtdist("preprocess", *SUBWORDS.split(), "--trainpref", text).finish()
+        for name, (_, flags, env) in runs.items():
+            process = processes.start(*command, *flags, "--save-dir", name, env=env)
+            trainers[name] = contest.Trainer(process)
+            contest.take_turn([trainers[name]], 2 * UPDATES_IN_A_TURN)  # to warm up
+        for _ in range(arguments.rounds):
+            for name, trainer in trainers.items():
+                rates[name].append(contest.take_turn([trainer], UPDATES_IN_A_TURN))
+
+    print(f"On one core of {contest.describe_cpu()}; medians (min-max)")
+    for name, (epochs, _, _) in runs.items():
+        print(
+            f"{name:15}{epochs:5.1f} epochs at {contest.format_spread(rates[name], ',.0f')} tokens/s"
+        )
+    costs = ([runs[name][0] / rate for rate in own] for name, own in rates.items())
+    ratios = [old / (before + after) for old, before, after in zip(*costs, strict=True)]
+    is_met = statistics.median(ratios) >= TARGET
+    verdict = f"{TARGET}x {'met' if is_met else 'MISSED'}"
+    print(f"{contest.format_spread(ratios, '.2f')} times sooner: {verdict}")
+    sys.exit(not is_met)
+
+
+if __name__ == "__main__":
+    main()
