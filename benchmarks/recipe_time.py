@@ -50,9 +50,8 @@ def main() -> None:
 
     print(f"On one core of {contest.describe_cpu()}; medians (min-max)")
     for name, (epochs, _, _) in runs.items():
-        print(
-            f"{name:15}{epochs:5.1f} epochs at {contest.format_spread(rates[name], ',.0f')} tokens/s"
-        )
+        rate = contest.format_spread(rates[name], ",.0f")
+        print(f"{name:15}{epochs:5.1f} epochs at {rate} tokens/s")
     costs = ([runs[name][0] / rate for rate in own] for name, own in rates.items())
     ratios = [old / (before + after) for old, before, after in zip(*costs, strict=True)]
     is_met = statistics.median(ratios) >= TARGET

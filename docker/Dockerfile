@@ -31,8 +31,8 @@ RUN sed -i /MTDIST_TOKEN/d /opt/mtdist/configs/cluster.env && chmod -R 755 /opt/
 
 FROM base-${DEVICE} AS installed
 RUN : "${TORCH_BUILD:?is empty, so scripts/torch_build.sh found no build for this machine}"
-# tini passes signals on and reaps; --compile needs g++ and Python's headers; NCCL needs the
-# verbs libraries for InfiniBand and RoCE.
+# tini passes signals on and reaps; the CPU kernels need g++, and --compile also Python's headers;
+# NCCL needs the verbs libraries for InfiniBand and RoCE.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
         ca-certificates g++ ibverbs-providers python3-dev python3-venv tini \

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 _FAIRSEQ_INTERACTIVE_SEED = 1
 _NUMBERS_SHOWN = 20
-_HYPOTHESES_PER_THREAD = 1280  # the activations of more would not stay in a CPU's cache
+_HYPOTHESES_PER_THREAD = 1280  # a larger batch overflows a CPU's cache
 
 BatchHypotheses = list[list[Hypothesis]]
 

@@ -41,6 +41,8 @@ class CrossEntropy:
         masses = float(uniform_mass), float(1 - self.smoothing - uniform_mass)
         if not has_kernels(logits):
             return self._differentiate_in_torch(logits, labels[:, None], *masses)
+        assert (labels.shape, labels.dtype) == (logits.shape[:1], torch.int64)
+        assert ((labels >= 0) & (labels < logits.size(1))).all()
         losses = logits.new_empty(len(labels), 2, dtype=torch.float32)
         settings = *masses, float(self.gradient_scale), float(self.rdrop_alpha)
         call_kernel("cross_entropy", logits.dtype, logits, labels, losses, *logits.shape, *settings)
@@ -52,11 +54,10 @@ class CrossEntropy:
         # fp16 cannot hold small probabilities; bf16 has the range of fp32.
         dtype = torch.float32 if logits.dtype == torch.float16 else logits.dtype
         probabilities = logits.softmax(-1, dtype=dtype)
+        at_label = probabilities.gather(1, labels)
         # The floor caps a token's reported loss at 87 nats, and leaves the gradients alone.
-        at_label = (
-            probabilities.gather(1, labels).float().clamp_(min=torch.finfo(torch.float32).tiny)
-        )
-        smoothed = nll = at_label.log_().sum().neg_()
+        floored = at_label.clamp(min=torch.finfo(torch.float32).tiny).float()
+        smoothed = nll = torch.xlogy(-1, floored).sum()
         if uniform_mass:  # every -log p is the label's, plus the difference of the two logits
             label_sum, logit_sum = (
                 x.sum(dtype=torch.float32) for x in (logits.gather(1, labels), logits)
@@ -65,7 +66,8 @@ class CrossEntropy:
             smoothed = nll.add(spread, alpha=uniform_mass * logits.size(1))
         if self.rdrop_alpha:
             smoothed = smoothed + add_divergence_gradient(logits, probabilities, self.rdrop_alpha)
-        probabilities.scatter_(1, labels, -target_mass, reduce="add")
+            at_label = probabilities.gather(1, labels)
+        probabilities.scatter_(1, labels, at_label - target_mass)
         if self.gradient_scale == 1:
             torch.sub(probabilities, uniform_mass, out=logits)
         else:

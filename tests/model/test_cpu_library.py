@@ -25,7 +25,14 @@ def test_a_library_is_built_once_for_each_source_and_dtype(sources):
     assert library._build_library(torch.bfloat16) != first
     (sources / "answer.cpp").write_text('extern "C" int answer() { return 2; }')
     assert library._load_library(torch.float32).answer() == 2
-    assert [path.suffix for path in first.parent.iterdir()] == [".so"] * 3
+    assert [path.suffix for path in first.parent.parent.glob("*/*")] == [".so"] * 3
+
+
+@pytest.mark.usefixtures("sources")
+def test_a_damaged_library_is_built_again():
+    path = library._build_library(torch.float32)
+    path.write_bytes(path.read_bytes()[:5000])
+    assert library._load_library(torch.float32).answer() == 1
 
 
 @pytest.mark.parametrize("obstacle", ["no compiler", "failing compiler", "no cache"])

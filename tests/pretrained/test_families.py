@@ -90,7 +90,10 @@ def test_loss_and_gradients_equal_those_of_transformers(family, is_training, tin
 
 def test_two_copies_of_the_targets_can_share_one_encoder_pass(family, tiny_model, toy_pairs):
     checkpoint = load_checkpoint(tiny_model(family))
-    model, (sources, targets) = checkpoint.build_model(), encode(checkpoint.tokenizer, toy_pairs[:4])
+    model, (sources, targets) = (
+        checkpoint.build_model(),
+        encode(checkpoint.tokenizer, toy_pairs[:4]),
+    )
     batches = (model.make_batch(sources * copies, targets * 2, CPU) for copies in (1, 2))
     torch.testing.assert_close(*(model(batch, 0.1, 1, 2).smoothed for batch in batches))
 

@@ -6,7 +6,11 @@ from mtdist.config.options import build
 from mtdist.config.sections.optimization import OptimizationConfig
 from mtdist.training.data import TrainingData
 from mtdist.training.due_actions import find_stop_reason
-from mtdist.training.optim.schedule import compute_learning_rate, step_plateau_scheduler
+from mtdist.training.optim.schedule import (
+    compute_learning_rate,
+    compute_rdrop_alpha,
+    step_plateau_scheduler,
+)
 from mtdist.training.optim.warmup import choose_default_warmup
 from mtdist.training.train_state import DefaultWarmup, TrainState
 from tests.support.runs import assert_same_state, finish, inject, last_checkpoint, records

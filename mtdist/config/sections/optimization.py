@@ -145,7 +145,7 @@ class OptimizationConfig:
     rdrop_alpha: Annotated[float, Field(ge=0, le=1000)] = 0.0
     """The weight of R-Drop, which reduces overfitting; 0 turns it off. Each pair is computed twice
     with different dropout, and the symmetric KL divergence of the two predictions is added to the
-    loss. It doubles the time and the activation memory."""
+    loss. It doubles the time and the activation memory, but see the next two options."""
     rdrop_decoder_only: bool = False
     """With R-Drop: compute the encoder once and only the decoder twice, which is faster."""
     rdrop_start: Annotated[float, Field(ge=0, le=1)] = 0.0

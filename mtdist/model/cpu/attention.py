@@ -64,6 +64,7 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
+        # A single projection holds the queries too, and takes only their end.
         grads = [_allocate(x, x.size(1), end) for x, end in zip(inputs, ctx.ends, strict=False)]
         matrices = *_split_columns(*inputs), Columns(grad.contiguous()), *_split_columns(*grads)
         call_kernel("attend_backward", grad.dtype, *matrices, *ctx.arguments)

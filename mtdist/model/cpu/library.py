@@ -78,12 +78,12 @@ def _convert_argument(argument: Argument) -> object:
 def _load_library(dtype: torch.dtype) -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL(str(_build_library(dtype)))
-    except (OSError, subprocess.SubprocessError) as error:
-        cause = (getattr(error, "stderr", None) or str(error)).strip().partition("\n")[0]
+    except (OSError, RuntimeError, subprocess.SubprocessError) as error:
+        cause = error.stderr if isinstance(error, subprocess.CalledProcessError) else ""
         logger.warning(
-            "This CPU would compute about twice as fast with mtdist's own kernels, which need g++ "
-            "and a cache folder to build in: %s",
-            cause,
+            "Going on without mtdist's faster CPU kernels, which need g++ and a folder to write in "
+            "(XDG_CACHE_HOME, or ~/.cache): %s",
+            (cause or str(error)).strip().partition("\n")[0],
         )
         return None
 
@@ -94,15 +94,19 @@ def _build_library(dtype: torch.dtype) -> Path:
     # The macros name the compiler and this CPU's instructions. Unlike nodes may share a home.
     macros = sorted(_run_compiler(*command, "-E", "-dM", "-xc++", os.devnull).splitlines())
     texts = [source.read_bytes() for source in sorted(_SOURCES.iterdir())]
-    digest = hashlib.sha256(repr((command, macros, texts)).encode()).hexdigest()
-    path = CacheConfig().folder / "kernels" / f"{digest[:32]}.so"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            built = Path(folder, path.name)
-            _run_compiler(*command, *sorted(_SOURCES.glob("*.cpp")), "-o", built)
-            built.replace(path)
-    return path
+    folder = CacheConfig().folder / "kernels" / _hash(repr((command, macros, texts)).encode())
+    for path in folder.glob("*.so"):
+        if path.stem == _hash(path.read_bytes()):  # loading a damaged library would crash
+            return path
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        built = Path(scratch, "kernels.so")
+        _run_compiler(*command, *sorted(_SOURCES.glob("*.cpp")), "-o", built)
+        return built.replace(folder / f"{_hash(built.read_bytes())}.so")
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
 def _run_compiler(*command: str | Path) -> str:

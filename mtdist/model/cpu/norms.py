@@ -22,7 +22,7 @@ class LayerNorm(nn.LayerNorm):
 
 
 def apply_layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
-    """Apply a layer norm over the last dimension."""
+    """Apply a layer norm over the last dimension. The norm must have a weight and a bias."""
     if has_kernels(x):
         return normalize(x, norm.weight, norm.bias, norm.eps)
     if is_eager_cpu(x) and x.itemsize == 2:
@@ -33,7 +33,7 @@ def apply_layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
 
 def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     """Apply layer norm with the C++ kernel, or RMS norm if there is no bias."""
-    assert (x.shape[-1:], x.dtype) == (weight.shape, weight.dtype)
+    assert all(v is None or (v.shape, v.dtype) == (x.shape[-1:], x.dtype) for v in (weight, bias))
     result: Tensor = _Normalize.apply(x.contiguous(), weight, bias, float(eps))
     return result
 

@@ -64,7 +64,7 @@ class Packed:
         own = rows[: self.spans.end]
         return torch.cat([own, own, rows.new_zeros(-2 * len(own) % ROW_MULTIPLE, rows.size(1))])
 
-    def drop_padding(self, rows: Tensor) -> Tensor:
+    def select_tokens(self, rows: Tensor) -> Tensor:
         """Return the rows of the tokens, and then others up to a multiple of `ROW_MULTIPLE`."""
         return rows.index_select(0, self.token_cells) if self.cell_rows is None else rows
 

@@ -112,7 +112,7 @@ class Decoder(_Stack):
         x = self._embed(target.tokens, target.positions)
         for layer in self.layers:
             x = layer(x, target, encoder_output, source)
-        result: Tensor = self.layer_norm(target.drop_padding(x))
+        result: Tensor = self.layer_norm(target.select_tokens(x))
         return result
 
     def start(self, encoder_output: Tensor, source: Packed) -> DecoderCache:

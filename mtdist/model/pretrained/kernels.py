@@ -31,7 +31,7 @@ def replace_kernels(network: Any) -> None:
 def _choose_kernel(module: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
     if type(module) is nn.Dropout:
         return _drop
-    if type(module) is nn.LayerNorm:
+    if type(module) is nn.LayerNorm and module.bias is not None:
         return apply_layer_norm
     if type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding"):
         return _embed

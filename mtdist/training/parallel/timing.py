@@ -76,7 +76,7 @@ class Stopwatch:
         self.mark()
 
     def mark(self) -> None:
-        """Mark the end of the passes."""
+        """Note the point that the device's work has reached, such as the end of the passes."""
         if self._is_cuda:
             self._marks.append(torch.cuda.Event(enable_timing=True))
             self._marks[-1].record()
@@ -86,11 +86,14 @@ class Stopwatch:
     def stop(self, tokens: int) -> RankTiming:
         """Mark the end of the sum over the ranks, and return the latest timing that is known.
 
-        A GPU is still computing this update, so it gives the timing of the one before.
+        A GPU is still computing this update, so it gives the timing of the one before. The caller
+        must have waited for the device since then.
         """
         self.mark()
         if not self._is_cuda:
             return RankTiming(tokens, *(b - a for a, b in pairwise(self._marks)))
-        (tokens, events), self._previous = self._previous or (0, []), (tokens, self._marks)
-        seconds = [a.elapsed_time(b) / 1000 for a, b in pairwise(events)]
-        return RankTiming(tokens, *seconds or [0.0])
+        previous, self._previous = self._previous, (tokens, self._marks)
+        if previous is None:
+            return RankTiming(0, 0.0)
+        earlier_tokens, events = previous
+        return RankTiming(earlier_tokens, *(a.elapsed_time(b) / 1000 for a, b in pairwise(events)))

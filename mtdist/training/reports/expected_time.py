@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 _SLOW_FIRST_UPDATES = 2  # they allocate memory and choose kernels
 _ENOUGH_UPDATES, _ENOUGH_SECONDS = 50, 20
 _FORWARD_SHARE = 1 / 3  # of the time that training takes for a token
-_DECODER_SHARE = 0.55
+_DECODER_SHARE = 0.55  # of the time that an update takes without R-Drop
 _DAY = 24 * 3600
 
 
