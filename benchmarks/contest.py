@@ -76,6 +76,13 @@ def format_spread(values: list[float], form: str) -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}}-{max(values):{form}})"
 
 
+def report_ratios(ratios: list[float], target: float, meaning: str) -> bool:
+    """Print the ratios of all rounds, and return whether their median meets the target."""
+    is_met = statistics.median(ratios) >= target
+    print(f"{format_spread(ratios, '.2f')} {meaning}: {target}x {'met' if is_met else 'MISSED'}")
+    return is_met
+
+
 class Trainer:
     """A trainer is timed by when its log lines appear, so that all programs are judged alike."""
 

@@ -7,7 +7,6 @@ transformers' `generate`. It exits with 1 if mtdist misses its target.
 
 import argparse
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -94,10 +93,7 @@ def main() -> None:
     same = sum(a == b for a, b in zip(*outputs.values(), strict=True))
     print(f"{same} of {len(lines)} translations are the same")
     ratios = [mine / others for others, mine in zip(*rates.values(), strict=True)]
-    is_met = statistics.median(ratios) >= target
-    verdict = f"{target}x {'met' if is_met else 'MISSED'}"
-    print(f"{contest.format_spread(ratios, '.2f')} times {other}: {verdict}")
-    sys.exit(not is_met)
+    sys.exit(not contest.report_ratios(ratios, target, f"times {other}"))
 
 
 if __name__ == "__main__":

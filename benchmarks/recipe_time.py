@@ -1,17 +1,18 @@
-"""This benchmark compares the time of the multi30k recipe with that of mtdist 0.1.0's recipe.
+"""This benchmark compares the time of a recipe with that of mtdist 0.1.0's multi30k recipe.
 
-Run it as `python -m benchmarks.recipe_time TOK OLD`, with nothing else running. OLD is a checkout
-of 0.1.0. The runs take turns on one core, and the whole recipes' times follow from their rates.
+Run it as `python -m benchmarks.recipe_time TOK OLD [FLAGS]`, with nothing else running. OLD is a
+checkout of 0.1.0, and FLAGS change today's multi30k recipe. The runs take turns on one core, and
+the whole recipes' times follow from their rates.
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
-import mtdist
 from benchmarks import contest
+from mtdist.config.commands.train import TrainConfig
+from mtdist.config.parsing.flags import parse_flags
 from tests.support.processes import Processes
 
 OLD_EPOCHS, TARGET, UPDATES_IN_A_TURN = 25, 2.0, 8
@@ -27,13 +28,13 @@ def main() -> None:
     parser.add_argument("tok", type=Path, help="Multi30k's data/task1/tok")
     parser.add_argument("old", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    recipe = mtdist.load_config("multi30k", data="data-bin").optimization
+    arguments, changes = parser.parse_known_args()
+    recipe = parse_flags(TrainConfig, "train", [*FLAGS.split(), *changes]).optimization
     early = recipe.max_epoch * recipe.rdrop_start
     runs = {  # each has its epochs, its flags and its environment
         "0.1.0": (OLD_EPOCHS, [], {"PYTHONPATH": str(arguments.old.absolute())}),
-        "before R-Drop": (early, ["--rdrop-alpha", "0"], {}),
-        "with R-Drop": (recipe.max_epoch - early, ["--rdrop-start", "0"], {}),
+        "before R-Drop": (early, [*changes, "--rdrop-alpha", "0"], {}),
+        "with R-Drop": (recipe.max_epoch - early, [*changes, "--rdrop-start", "0"], {}),
     }
     command = ["taskset", "-c", *contest.pick_cores(1), *contest.MTDIST_TRAIN, *FLAGS.split()]
     trainers, rates = {}, {name: [] for name in runs}
@@ -54,10 +55,7 @@ def main() -> None:
         print(f"{name:15}{epochs:5.1f} epochs at {rate} tokens/s")
     costs = ([runs[name][0] / rate for rate in own] for name, own in rates.items())
     ratios = [old / (before + after) for old, before, after in zip(*costs, strict=True)]
-    is_met = statistics.median(ratios) >= TARGET
-    verdict = f"{TARGET}x {'met' if is_met else 'MISSED'}"
-    print(f"{contest.format_spread(ratios, '.2f')} times sooner: {verdict}")
-    sys.exit(not is_met)
+    sys.exit(not contest.report_ratios(ratios, TARGET, "times sooner"))
 
 
 if __name__ == "__main__":

@@ -18,9 +18,7 @@ activation-fn: gelu
 dropout: 0.15
 attention-dropout: 0.05
 word-dropout: 0.05
-rdrop-alpha: 1
-rdrop-decoder-only: true
-rdrop-start: 0.35
+rdrop-alpha: 2
 label-smoothing: 0.2
 
 optimizer: muon
@@ -31,7 +29,7 @@ warmup-updates: 150
 weight-decay: 0.15
 clip-norm: 1.0
 max-tokens: 2048
-max-epoch: 20
+max-epoch: 25
 
 eval-bleu: true
 eval-bleu-args: {beam: 1, max_len_a: 1.5, max_len_b: 10}

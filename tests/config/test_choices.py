@@ -81,7 +81,6 @@ def test_a_corpus_like_multi30k_gets_its_recipe():
     recipe, chosen = flatten(load_config("multi30k", data="bin")), choose(size_of(29_000))
     shape = [name for name in recipe if name.startswith(("encoder_", "decoder_"))]
     rest = "dropout word_dropout rdrop_alpha label_smoothing optimizer lr lr_scheduler max_tokens"
-    rest += " rdrop_start rdrop_decoder_only"
     assert [name for name in shape + rest.split() if recipe[name] != chosen[name]] == []
     assert (chosen["spm_vocab_size"], chosen["valid_size"]) == (4000, 1000)
     assert 15 < chosen["max_epoch"] < recipe["max_epoch"]

@@ -227,7 +227,7 @@ def test_a_data_bin_has_no_sentences_to_split(in_process):
         ({"max_epoch": 30, "max_update": 2000}, 1500, ["about 10 min more\n"]),
         ({"max_epoch": 30, "stop_time_hours": 0.5}, 50, ["about 30 min for the whole run"]),
         ({"max_update": 10**6, "patience": 3}, 50, ["13.9 days", "or less", "--stop-time-hours"]),
-        ({"max_epoch": 30, "rdrop_alpha": 1, "rdrop_start": 0.7}, 50, ["about 1 h 15 min"]),
+        ({"max_epoch": 30, "rdrop_alpha": 1, "rdrop_start": 0.7}, 50, ["about 75 min"]),
         ({}, 50, ["about 2 min for each epoch"]),
     ],
 )

@@ -35,8 +35,8 @@ def choose_regularization(
     """Choose the tier's regularization for a run that `overfits`, and a light one for others."""
     choices: Values = {"dropout": tier.dropout if overfits else 0.1}
     if overfits and may_use_rdrop:
-        choices |= {"attention_dropout": 0.05, "word_dropout": 0.05, "label_smoothing": 0.2}
-        choices |= {"rdrop_alpha": 1.0, "rdrop_decoder_only": True, "rdrop_start": 0.35}
+        choices |= {"attention_dropout": 0.05, "word_dropout": 0.05}
+        choices |= {"rdrop_alpha": 2.0, "label_smoothing": 0.2}
     else:
         choices |= {"attention_dropout": 0.0, "word_dropout": 0.0}
         choices |= {"rdrop_alpha": 0.0, "label_smoothing": 0.1}

@@ -9,7 +9,7 @@ from mtdist.config.choices.validation import choose_retention, choose_validation
 from mtdist.config.options import Values
 
 _MIN_EPOCHS_TO_OVERFIT = 10
-_RDROP_COST = 1.4  # the decoder is computed twice, in the last two thirds of the run
+_RDROP_COST = 2  # R-Drop computes every pair twice
 
 
 def choose_training_options(
