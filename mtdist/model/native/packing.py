@@ -26,6 +26,8 @@ FIRST_POSITION = PAD + 1  # fairseq numbers positions from here
 class Packed:
     """This class holds sentences as rows, and converts between the rows and a padded grid."""
 
+    spans: Spans | None
+    """The rows of each sentence, or None if the rows are the grid."""
     tokens: Tensor
     """The id in each row."""
     positions: Tensor
@@ -36,8 +38,6 @@ class Packed:
     """Each token's cell of the flattened grid, padded to a multiple of `ROW_MULTIPLE`."""
     cell_rows: Tensor | None = None
     """The row that each cell of the grid shows, or None if the rows are the grid."""
-    spans: Spans | None = None
-    """The rows of each sentence, or None if the rows are the grid."""
     padding_bias: Tensor | None = None
     """For sources: what attention adds to its scores, which is the logarithm of `is_token`."""
 
@@ -91,7 +91,7 @@ class Batch:
 def pack(sources: IdLists, device: torch.device, dtype: torch.dtype = torch.float32) -> Packed:
     """Pack sources for a model that computes on `device` in `dtype`."""
     arrays, spans = _lay_out(np.concatenate(sources), _count_tokens(sources), device)
-    return _add_padding_bias(Packed(*_to_device(arrays, device), spans=spans), dtype)
+    return _add_padding_bias(Packed(spans, *_to_device(arrays, device)), dtype)
 
 
 def pack_pairs(
@@ -104,9 +104,9 @@ def pack_pairs(
     source, source_spans = _lay_out(np.concatenate(sources), _count_tokens(sources), device)
     decoder_input, spans = _lay_out(shifted, lengths, device)
     *moved, labels = _to_device([*source, *decoder_input, target], device)
-    packed_source = _add_padding_bias(Packed(*moved[: len(source)], spans=source_spans), dtype)
+    packed_source = _add_padding_bias(Packed(source_spans, *moved[: len(source)]), dtype)
     repeated = pack([*sources, *sources], device, dtype) if len(sources) < len(targets) else None
-    return Batch(packed_source, Packed(*moved[len(source) :], spans=spans), labels, repeated)
+    return Batch(packed_source, Packed(spans, *moved[len(source) :]), labels, repeated)
 
 
 def _count_tokens(sentences: IdLists) -> NDArray[np.int64]:
@@ -120,7 +120,7 @@ def _pads_sentences(device: torch.device) -> bool:
 def _lay_out(
     tokens: NDArray[np.int64], lengths: NDArray[np.int64], device: torch.device
 ) -> tuple[list[NDArray[Any]], Spans | None]:
-    """Return the first fields of `Packed` as arrays, and its spans."""
+    """Return the tensors of `Packed` as arrays, without the bias, and its spans."""
     is_token = np.arange(lengths.max()) < lengths[:, None]
     cells, extra_rows = np.flatnonzero(is_token), (0, -len(tokens) % ROW_MULTIPLE)
     rows = np.stack([tokens, cells % is_token.shape[1] + FIRST_POSITION])
