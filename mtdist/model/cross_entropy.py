@@ -13,8 +13,10 @@ from mtdist.model.rdrop import add_divergence_gradient
 def normalize_logits(logits: Tensor) -> Tensor:
     """Return the fp32 log probabilities of [rows, vocabulary], which may be overwritten."""
     result = logits.float().contiguous()
-    if result.requires_grad or not has_kernels(result):
+    if result.requires_grad:
         return result.log_softmax(-1)
+    if not has_kernels(result):
+        return torch.log_softmax(result, -1, out=result)
     call_kernel("log_softmax", result.dtype, result, *result.shape)
     return result
 

@@ -103,7 +103,7 @@ class _OutputLoss(torch.autograd.Function):
             if offsets is not None:
                 logits[:, columns] += offsets[chunk]
             losses.append(criterion.differentiate(logits[: len(labels)], labels))
-            grad = logits
+            grad = logits  # which `differentiate` has overwritten
             grad[len(labels) :].zero_()
             if needs_hidden_grad:
                 hidden_grads.append(matmul(grad, weight))

@@ -114,10 +114,27 @@ struct Tile {
   }
 };
 
-// Each head of each sentence has a mask of its own.
-inline DropoutMask make_mask(double probability, uint64_t seed, Index task) {
-  return {probability, seed + task * 0x9e3779b97f4a7c15};
-}
+// This is one head of one sentence. Forward and backward must agree on its place and its mask.
+struct Head {
+  Span queries, keys;
+  Index column;
+  DropoutMask mask;
+
+  Head(Index task, const Span* query_spans, const Span* key_spans, Index heads, Index width,
+       double probability, uint64_t seed)
+      : queries(query_spans[task / heads]),
+        keys(key_spans[task / heads]),
+        column(task % heads * width),
+        mask(probability, seed + task * 0x9e3779b97f4a7c15) {}
+
+  // Returns the rows of the tile that begins at query `first`.
+  Span locate_tile(Index first) const {
+    return {queries.start + first, std::min<Index>(LANES, queries.length - first)};
+  }
+
+  // Returns the dropout factors of one key, for the tile that begins at query `first`.
+  Floats dropout(Index key, Index first) const { return mask(key * queries.length + first); }
+};
 
 extern "C" void attend(Columns q, Columns k, Columns v, Columns out, const Span* query_spans,
                        const Span* key_spans, Index sentences, Index heads, Index width,
@@ -128,21 +145,19 @@ extern "C" void attend(Columns q, Columns k, Columns v, Columns out, const Span*
     Tile tile;
 #pragma omp for
     for (Index task = 0; task < sentences * heads; ++task) {
-      const Span all_queries = query_spans[task / heads], all_keys = key_spans[task / heads];
-      const Index column = task % heads * width;
-      const DropoutMask mask = make_mask(probability, seed, task);
-      keys.read(k, all_keys, column, width);
-      values.read(v, all_keys, column, width);
-      for (Index first = 0; first < all_queries.length; first += LANES) {
-        Span own = {all_queries.start + first, std::min<Index>(LANES, all_queries.length - first)};
-        tile.queries.read(q, own, column, width);
+      const Head head(task, query_spans, key_spans, heads, width, probability, seed);
+      keys.read(k, head.keys, head.column, width);
+      values.read(v, head.keys, head.column, width);
+      for (Index first = 0; first < head.queries.length; first += LANES) {
+        const Span own = head.locate_tile(first);
+        tile.queries.read(q, own, head.column, width);
         tile.compute(keys, first, is_causal);
         Matrix& weights = tile.weights;
         for (Index key = 0; key < weights.rows; ++key) {
-          *weights[key] *= mask(key * all_queries.length + first);
+          *weights[key] *= head.dropout(key, first);
         }
         context.multiply(weights.elements().transposed(), values, own.length, weights.rows);
-        context.write(out, own, column);
+        context.write(out, own, head.column);
       }
     }
   }
@@ -160,38 +175,36 @@ extern "C" void attend_backward(Columns q, Columns k, Columns v, Columns grad, C
     Tile tile;
 #pragma omp for
     for (Index task = 0; task < sentences * heads; ++task) {
-      const Span all_queries = query_spans[task / heads], all_keys = key_spans[task / heads];
-      const Index column = task % heads * width;
-      const DropoutMask mask = make_mask(probability, seed, task);
-      keys.read(k, all_keys, column, width);
-      values.read(v, all_keys, column, width);
+      const Head head(task, query_spans, key_spans, heads, width, probability, seed);
+      keys.read(k, head.keys, head.column, width);
+      values.read(v, head.keys, head.column, width);
       Index seen = 0;  // the keys that have a gradient from earlier tiles
-      for (Index first = 0; first < all_queries.length; first += LANES) {
-        Span own = {all_queries.start + first, std::min<Index>(LANES, all_queries.length - first)};
-        tile.queries.read(q, own, column, width);
+      for (Index first = 0; first < head.queries.length; first += LANES) {
+        const Span own = head.locate_tile(first);
+        tile.queries.read(q, own, head.column, width);
         tile.compute(keys, first, is_causal);
         const Index visible = tile.weights.rows;
 
-        incoming.read(grad, own, column, width);
+        incoming.read(grad, own, head.column, width);
         tile.transposed.copy_transposed(incoming);
         score_grads.multiply(values.elements(), tile.transposed, visible, width);
         Floats *weights = tile.weights[0], *grads = score_grads[0], expected = {};
         for (Index key = 0; key < visible; ++key) {
-          expected += grads[key] *= weights[key] * mask(key * all_queries.length + first);
+          expected += grads[key] *= weights[key] * head.dropout(key, first);
         }
         for (Index key = 0; key < visible; ++key) {
           grads[key] = (grads[key] - weights[key] * expected) * scale;
-          weights[key] *= mask(key * all_queries.length + first);
+          weights[key] *= head.dropout(key, first);
         }
 
         value_grads.multiply(tile.weights.elements(), incoming, visible, own.length, seen);
         key_grads.multiply(score_grads.elements(), tile.queries, visible, own.length, seen);
         query_grads.multiply(score_grads.elements().transposed(), keys, own.length, visible);
-        query_grads.write(q_grad, own, column);
+        query_grads.write(q_grad, own, head.column);
         seen = visible;
       }
-      key_grads.write(k_grad, all_keys, column);
-      value_grads.write(v_grad, all_keys, column);
+      key_grads.write(k_grad, head.keys, head.column);
+      value_grads.write(v_grad, head.keys, head.column);
     }
   }
 }
