@@ -81,6 +81,23 @@ def test_an_error_in_place_of_a_chunk_is_raised():
         receive_chunks(encode(Exit(exit_code=4, reason="the file has changed")))
 
 
+def test_a_peer_that_is_still_writing_gets_the_last_message():
+    async def scenario(channel, peer):
+        async def refuse():
+            channel.send(Exit(exit_code=4, reason="no"))
+            await channel.wait_for_hang_up()
+            await channel.close()
+
+        def write_and_then_read():
+            with peer, peer.makefile("rb") as file:
+                peer.sendall(HEARTBEAT * 500_000)  # more than the kernel buffers
+                return file.read()
+
+        return (await asyncio.gather(refuse(), asyncio.to_thread(write_and_then_read)))[1]
+
+    assert run_with_peer(scenario).endswith(encode(Exit(exit_code=4, reason="no")))
+
+
 def test_a_peer_that_stops_reading_is_lost():
     async def scenario(channel, _):
         for _ in range(2**28 // MAX_CHUNK_BYTES):  # far more than the kernel buffers

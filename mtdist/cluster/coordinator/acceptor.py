@@ -42,6 +42,7 @@ class ConnectionAcceptor:
                 await self._serve_authenticated(channel, peer)
         except (ChannelLostError, MtdistError, OSError) as error:
             logger.warning("turned away %s: %s", channel.peer_host, _describe_error(error))
+            await channel.wait_for_hang_up()
         finally:
             await channel.close()
 
@@ -77,6 +78,7 @@ class ConnectionAcceptor:
             if self._membership.has_started or isinstance(error, OutdatedChoicesError):
                 raise  # the job continues without this peer, or waits for it
             self._membership.fail(error)
+            await channel.wait_for_hang_up()
             return
         await self._join_server.serve(request, channel, has_token=peer.has_token)
 

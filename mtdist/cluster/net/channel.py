@@ -101,11 +101,23 @@ class Channel:
         header = await self.expect(ChunkHeader)
         return await self._read_with_timeout(self._reader.readexactly(header.size))
 
+    async def wait_for_hang_up(self) -> None:
+        """Tell the peer that nothing more will come, and give it a moment to close first.
+
+        A peer that writes to a closed connection gets a reset, and loses what it had yet to read.
+        """
+        self._heartbeat_task.cancel()
+        with suppress(OSError):  # TimeoutError is an OSError too
+            self._writer.write_eof()
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                while await self._reader.read(MAX_MESSAGE_BYTES):
+                    pass
+
     async def close(self) -> None:
         """Close the connection, after a short wait for queued messages to leave."""
         self._heartbeat_task.cancel()
         self._writer.close()
-        with suppress(OSError):  # TimeoutError is an OSError too
+        with suppress(OSError):
             await asyncio.wait_for(asyncio.shield(self._writer.wait_closed()), _CLOSE_SECONDS)
         self.abort()
 
