@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from benchmarks import contest
+from benchmarks.finetuning.runner import RUN_SECONDS, TIMED, start_on_one_core, time_in_turns
 from mtdist.data.toy_language import write_toy_corpus
 from mtdist.interop.loading import load_checkpoint
 from tests.support.hosts import ADDRESSES, TwoHosts
@@ -21,11 +22,7 @@ from tests.support.pretrained import write_tiny_model
 from tests.support.processes import MTDIST, free_port
 
 MODEL = "google-t5/t5-small"
-TIMED = (
-    "--no-save --disable-validation --log-format json --log-interval 1 --max-update 9999".split()
-)
 QUALITY_TOKENS = 100_000
-RUN_SECONDS = 3600
 # Grouping sorts 50 batches at a time by length, so only a multiple of 50 is a fair sample.
 ROUNDS, UPDATES_IN_A_TURN = 5, {"random": 1, "grouped": 10, "mtdist": 10}
 NLLB_SHAPE = {"vocab_size": 256206, "d_model": 1024, "max_position_embeddings": 1024}
@@ -43,10 +40,6 @@ def make_baseline(chat, *flags):
     return [sys.executable, program, MODEL, chat / "train.jsonl", "baseline", *flags]
 
 
-def start_on_one_core(processes, command):
-    return processes.start("taskset", "-c", *contest.pick_cores(1), *command)
-
-
 def compare_speed(chat, processes):
     # These flags give the mean tokens of 64 pairs, from the same pairs.
     batch = "--max-tokens 1240 --micro-batches-per-update 1 --no-cleaning".split()
@@ -55,25 +48,12 @@ def compare_speed(chat, processes):
         "grouped": make_baseline(chat, "--group-by-length"),
         "mtdist": make_command(chat, *batch, *TIMED),
     }
-    trainers = {}
-    for name, command in commands.items():
-        trainers[name] = contest.Trainer(start_on_one_core(processes, command))
-        contest.take_turn([trainers[name]], 1)  # to warm up
-    for _ in range(ROUNDS):
-        for name, trainer in trainers.items():
-            contest.take_turn([trainer], UPDATES_IN_A_TURN[name])
-
-    rates, peaks = {}, {name: each.measure_peak_megabytes() for name, each in trainers.items()}
-    for name, trainer in trainers.items():
-        (began, _), *timed = trainer.updates
-        tokens = sum(count for _, count in timed)
-        rates[name] = tokens / (timed[-1][0] - began)
-        sizes = f"{len(timed)} updates of {tokens / len(timed):.0f} tokens"
-        yield f"{name}: {rates[name]:.0f} target tokens/s, {sizes}, {peaks[name]:,.0f} MB", None
+    speeds = time_in_turns(processes, commands, UPDATES_IN_A_TURN, ROUNDS)
+    yield from ((f"{name}: {speed}", None) for name, speed in speeds.items())
     for name, target in (("random", 4.5), ("grouped", 1.5)):
-        ratio = rates["mtdist"] / rates[name]
+        ratio = speeds["mtdist"].rate / speeds[name].rate
         yield f"{ratio:.2f} times the speed of {name} batches, target {target}:", ratio >= target
-    ratio = peaks["mtdist"] / peaks["random"]
+    ratio = speeds["mtdist"].peak_megabytes / speeds["random"].peak_megabytes
     yield f"{ratio:.2f} times the memory of random batches, target 0.3:", ratio <= 0.3
 
 

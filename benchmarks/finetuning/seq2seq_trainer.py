@@ -18,13 +18,14 @@ GROUP = 50
 class CountingTrainer(transformers.Seq2SeqTrainer):
     """This trainer counts and logs the target tokens of each update."""
 
-    tokens = 0
+    tokens = logged_tokens = 0
 
     def training_step(self, model, inputs, *arguments, **options):
-        count = int((inputs["labels"] >= 0).sum())
+        self.tokens += int((inputs["labels"] >= 0).sum())
         loss = super().training_step(model, inputs, *arguments, **options)
-        print(f"| train_inner | {json.dumps({'wpb': count})}", flush=True)
-        self.tokens += count
+        if self.accelerator.sync_gradients:  # after an update's last pass
+            count, self.logged_tokens = self.tokens - self.logged_tokens, self.tokens
+            print(f"| train_inner | {json.dumps({'wpb': count})}", flush=True)
         return loss
 
 

@@ -105,7 +105,8 @@ def _commit(staging: Path, entry: Path) -> None:
     sizes = {file.name: file.stat().st_size for file in staging.iterdir()}
     (staging / _LISTING).write_text(json.dumps(sizes))
     for file in staging.iterdir():
-        flush_to_disk(file)
+        if not file.is_symlink():
+            flush_to_disk(file)
     if entry.exists() and not _is_complete(entry):
         shutil.rmtree(entry, ignore_errors=True)
     try:

@@ -55,6 +55,9 @@ class Sentences(Sequence[Indices]):
         self.require_unchanged()
         return sentences
 
+    def prefetch(self, indices: Indices) -> None:
+        """Begin to load the sentences that will be taken next, if loading takes time."""
+
     def iter_id_chunks(self) -> Iterator[Indices]:
         """Yield the ids of all sentences in order, a bounded number at a time."""
         return (self[index] for index in range(len(self)))
@@ -85,16 +88,23 @@ class ConcatenatedSentences(Sentences):
             part.require_unchanged()
 
 
-class PrefixedSentences(Sentences):
-    """This sequence puts the same ids, such as a language tag, before each stored sentence."""
+class FramedSentences(Sentences):
+    """This sequence puts the same ids, such as a tag or a prompt, around each stored sentence.
 
-    def __init__(self, prefix: Sequence[int], stored: Sentences) -> None:
-        self._prefix, self._stored = np.array(prefix, np.int64), stored
-        self.lengths = stored.lengths + np.int32(len(prefix))
-        self.checksum = zlib.crc32(self._prefix.astype("<i8").tobytes(), stored.checksum)
+    The suffix goes before the sentence's EOS id.
+    """
+
+    def __init__(
+        self, stored: Sentences, prefix: Sequence[int], suffix: Sequence[int] = ()
+    ) -> None:
+        self._stored = stored
+        self._prefix, self._suffix = (np.array(ids, np.int64) for ids in (prefix, suffix))
+        self.lengths = stored.lengths + np.int32(len(prefix) + len(suffix))
+        self.checksum = zlib.crc32(np.array([*prefix, *suffix], "<i8").tobytes(), stored.checksum)
 
     def __getitem__(self, index: int) -> Indices:  # type: ignore[override]
-        return np.concatenate([self._prefix, self._stored[index]])
+        ids = self._stored[index]
+        return np.concatenate([self._prefix, ids[:-1], self._suffix, ids[-1:]])
 
     def require_unchanged(self) -> None:
         self._stored.require_unchanged()
@@ -153,7 +163,6 @@ class ParallelCorpus:
 
     def take(self, pairs: Indices) -> tuple[list[Indices], list[Indices]]:
         """Return the source sentences and the target sentences of these pairs."""
-        # Batches are not prepared ahead, because making one takes about 0.2% of an update.
         return self.source.take(pairs), self.target.take(pairs)
 
     @property

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from mtdist.data.corpus import Indices, PrefixedSentences, Sentences
+from mtdist.data.corpus import FramedSentences, Indices, Sentences
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 
 
 def tag_sources(sources: Sentences, tokenizer: Tokenizer, direction: LanguagePair) -> Sentences:
     """Return the sources as the model reads them, after any tag that asks for `direction`."""
     prefix = tokenizer.get_source_prefix(direction)
-    return PrefixedSentences(prefix, _WithoutTags(sources, tokenizer)) if prefix else sources
+    return FramedSentences(_WithoutTags(sources, tokenizer), prefix) if prefix else sources
 
 
 class _WithoutTags(Sentences):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mtdist.decoding.beam_search import Hypothesis
 from mtdist.decoding.searcher import Searcher, SearchResult, format_numbers
-from mtdist.text.raw.segments import LineSegmenter, Segment
+from mtdist.text.raw.segments import Segment, Segmenter
 from mtdist.text.raw.sentences import join_sentences
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class LineSearch:
     def __init__(
         self,
         searcher: Searcher,
-        segmenter: LineSegmenter,
+        segmenter: Segmenter,
         lines: Mapping[int, str],
         advance: Callable[[int], None],
     ) -> None:
@@ -65,8 +65,8 @@ class LineSearch:
         while self._pending:
             batch, self._pending = self._pending, []
             sources, numbers = [s.source for _, s in batch], [number for number, _ in batch]
-            tags = self._segmenter.target_prefix
-            for result in self._searcher.search_segments(sources, numbers, tags):
+            tags, suffix = self._segmenter.target_prefix, self._segmenter.frame.suffix
+            for result in self._searcher.search_segments(sources, numbers, tags, len(suffix)):
                 number, segment = batch[result.index]
                 self._unfinished[number] -= 1
                 is_cut = result.hypotheses[0].reached_limit

@@ -12,12 +12,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from mtdist.audio.clips import Clip
 from mtdist.config.sections.decoding import DecodingConfig
 from mtdist.data.corpus import Indices, Sentences
 from mtdist.decoding.beam_search import Hypothesis, beam_search, score_references
 from mtdist.decoding.ensemble import Ensemble
 from mtdist.decoding.fairseq_order import batch_lines, draw_order, make_batch_limits
 from mtdist.decoding.memory import BatchSplitter
+from mtdist.decoding.sources import fit_sources
 from mtdist.text.tokenizer import (
     MAX_UNKNOWN_SHARE,
     MIN_TOKENS_TO_JUDGE,
@@ -40,7 +42,7 @@ class SearchResult:
 
     index: int
     """The sentence's index in its split, or its line number."""
-    source: list[int]
+    source: Indices
     """The source ids that the model read, after any truncation."""
     hypotheses: list[Hypothesis]
     seconds: float
@@ -81,15 +83,21 @@ class Searcher:
         )
 
     def search_segments(
-        self, segments: list[list[int]], lines: Sequence[int], tags: Sequence[int] = ()
+        self,
+        segments: Sequence[list[int] | Clip],
+        lines: Sequence[int],
+        tags: Sequence[int] = (),
+        suffix_size: int = 0,
     ) -> Iterator[SearchResult]:
         """Batch and translate segments, which come from these `lines`. Short ones come out first.
 
         Each result's index is its segment's. The caller must warn of the length limit. `tags`
-        go before every target.
+        go before every target. A source that is cut keeps the `suffix_size` ids of its prompt.
         """
-        self._warn_of_unknowns(segments)
-        sources = self.truncate(segments, np.fromiter(map(len, segments), np.int32), "line", lines)
+        if texts := [ids for ids in segments if isinstance(ids, list)]:
+            self._warn_of_unknowns(texts)
+            self._warn_of_long_sources(np.fromiter(map(len, texts), np.int32), "line", lines)
+        sources = fit_sources(segments, self.max_source_positions, suffix_size)
         order = draw_order(len(sources), _FAIRSEQ_INTERACTIVE_SEED)
         batches = batch_lines(sources, order, make_batch_limits(self._config))
         return self._search(sources, batches, tags=tags)
@@ -102,6 +110,12 @@ class Searcher:
         numbers: Sequence[int],
     ) -> Sentences:
         """Cut the sources that are too long, with a warning that gives their `numbers`."""
+        self._warn_of_long_sources(lengths, noun, numbers)
+        return _TruncatedSentences(sentences, lengths.clip(max=self.max_source_positions))
+
+    def _warn_of_long_sources(
+        self, lengths: NDArray[np.int32], noun: str, numbers: Sequence[int]
+    ) -> None:
         limit = self.max_source_positions
         if too_long := [numbers[index] for index in np.flatnonzero(lengths > limit).tolist()]:
             owner = "the model's " * (limit == self._ensemble.max_source_positions)
@@ -110,7 +124,6 @@ class Searcher:
                 f"source tokens, which is {owner}--max-source-positions "
                 f"({format_numbers(noun, too_long)}). Split long lines into sentences."
             )
-        return _TruncatedSentences(sentences, lengths.clip(max=limit))
 
     def search(
         self,
@@ -164,7 +177,7 @@ class Searcher:
             for part, found in chain.from_iterable(runs):
                 seconds = (time.perf_counter() - started) / len(part)
                 for index, hypotheses in zip(part.tolist(), found, strict=True):
-                    yield SearchResult(index, sources[index].tolist(), hypotheses, seconds)
+                    yield SearchResult(index, sources[index], hypotheses, seconds)
                 started = time.perf_counter()
 
     def _slice_for_cpu(self, batch: Indices) -> list[Indices]:

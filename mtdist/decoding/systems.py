@@ -96,7 +96,7 @@ def _open_path(name: str, path: Path, config: EvaluationConfig) -> GivenSystem |
     from mtdist.decoding.models import read_model_tokenizer
 
     tokenizer = read_model_tokenizer(path, config.translator.dictionaries)
-    return ModelSystem(name, path, tokenizer)
+    return ModelSystem(name, path, tokenizer.with_prompt(config.translator.prompting))
 
 
 def _names_model(path: Path) -> bool:

@@ -11,11 +11,12 @@ from mtdist.config.parsing.resolve import resolve
 from mtdist.decoding.line_search import LineSearch, Translation
 from mtdist.decoding.models import list_model_folders, load_models
 from mtdist.decoding.searcher import Searcher
+from mtdist.decoding.sources import make_segmenter
 from mtdist.errors import ConfigError, DataError
 from mtdist.text.input_encoder import InputEncoder
 from mtdist.text.lines import clean_sentence
 from mtdist.text.native_tokenizer import NativeTokenizer
-from mtdist.text.raw.segments import LineSegmenter, compute_segment_limit
+from mtdist.text.raw.segments import Segmenter
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -28,6 +29,7 @@ class Translator:
     A pretrained model is a Hugging Face folder, or a name on the hub.
     A fairseq checkpoint takes its dictionaries from `data="data-bin"`, or from beside itself.
     A model with several target languages needs `target_lang`, either here or in each call.
+    A speech model takes the paths of audio files in place of sentences.
     """
 
     def __init__(self, checkpoint: str | os.PathLike[str], **options: Any) -> None:
@@ -39,19 +41,15 @@ class Translator:
         config, path = resolve(TranslatorConfig, [], options), Path(checkpoint)
         decoding, folders = config.decoding, list_model_folders(path, config.dictionaries.data)
         models = load_models(path, config.dictionaries, decoding.device)
-        self._config, self._tokenizer = config, models.tokenizer
+        self._config, self._tokenizer = config, models.tokenizer.with_prompt(config.prompting)
         self._searcher = Searcher(models.ensemble, models.tokenizer.special_ids, decoding)
         self._encoder: InputEncoder | None = None  # a pretrained model has only its own subwords
         if isinstance(models.tokenizer, NativeTokenizer):
             self._encoder = InputEncoder(models.tokenizer, decoding.tokenizer, folders)
         else:
-            self._tokenizer = models.tokenizer.with_options(decoding.tokenizer)
-        self._max_tokens = compute_segment_limit(
-            decoding.search,
-            self._searcher.max_source_positions,
-            models.ensemble.max_target_positions,
-        )
-        self._segmenters: dict[LanguagePair, tuple[Tokenizer, LineSegmenter]] = {}
+            self._tokenizer = self._tokenizer.with_options(decoding.tokenizer)
+        self._positions = self._searcher.max_source_positions, models.ensemble.max_target_positions
+        self._segmenters: dict[LanguagePair, tuple[Tokenizer, Segmenter]] = {}
 
     @property
     def language_pairs(self) -> tuple[LanguagePair, ...]:
@@ -90,7 +88,7 @@ class Translator:
                 "Translator(path, beam=N) sets that."
             )
         languages = self._choose_direction(source_lang, target_lang)
-        lines = [*map(clean_sentence, _check_sentences(sentences))]
+        lines = [*map(clean_sentence, _check_sentences(sentences, takes_paths=languages.is_speech))]
         return list(self._translate_in_order(lines, languages, n))
 
     def _choose_direction(
@@ -118,21 +116,26 @@ class Translator:
         search = LineSearch(self._searcher, segmenter, dict(enumerate(lines, first_line)), advance)
         return search.run(count, sums_scores=self._config.decoding.search.unnormalized)
 
-    def _get_segmenter(self, tokenizer: Tokenizer, languages: LanguagePair) -> LineSegmenter:
+    def _get_segmenter(self, tokenizer: Tokenizer, languages: LanguagePair) -> Segmenter:
         """Return this direction's last segmenter, unless the input calls for other subwords."""
         if languages not in self._segmenters or self._segmenters[languages][0] is not tokenizer:
-            splits = not self._config.splitting.no_sentence_split
-            segmenter = LineSegmenter(tokenizer, languages, self._max_tokens, splits)
+            search, splits = (
+                self._config.decoding.search,
+                not self._config.splitting.no_sentence_split,
+            )
+            segmenter = make_segmenter(tokenizer, languages, search, self._positions, splits=splits)
             self._segmenters[languages] = tokenizer, segmenter
         return self._segmenters[languages][1]
 
 
-def _check_sentences(sentences: object) -> Iterator[str]:
+def _check_sentences(sentences: object, *, takes_paths: bool) -> Iterator[str]:
     if isinstance(sentences, str):
         raise TypeError("translate takes a list of sentences, not one string")
     if isinstance(sentences, bytes) or not isinstance(sentences, Iterable):
         raise TypeError(f"translate takes a list of sentences, not {_name_type(sentences)}")
     for index, sentence in enumerate(sentences):
+        if takes_paths and isinstance(sentence, os.PathLike):
+            sentence = os.fspath(sentence)
         if not isinstance(sentence, str):
             raise TypeError(
                 f"sentences[{index}] should be a str, not {_name_type(sentence)}. "

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,7 @@ def write_export(config: ExportConfig) -> str:
     )
     folders = [data_bin.folder, config.path.parent] if data_bin else [config.path.parent]
     sources = [*config.path.iterdir()] if config.path.is_dir() else [config.path]
+    checkpoint = replace(checkpoint, tokenizer=checkpoint.tokenizer.with_prompt(config.prompting))
     is_new = not config.output.exists()
     with staged_folder(config.output) as staging:
         if checkpoint.pretrained:

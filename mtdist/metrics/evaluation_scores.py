@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mtdist.metrics.comparability import explain_incomparable, unify_accents
+from mtdist.metrics.error_rates import compute_error_rates
 from mtdist.metrics.evaluation_sets import EvaluationSet
 from mtdist.metrics.scorers import choose_tokenizer
 from mtdist.metrics.significance import SystemScores, compare_systems
@@ -50,7 +51,12 @@ def score_systems(
             (name, [text[i] for i in indices])
             for (name, _), text in zip(systems, texts, strict=True)
         ]
-        return compare_systems(chosen, [references[i] for i in indices], tokenizer)
+        wanted = [references[i] for i in indices]
+        scores = compare_systems(chosen, wanted, tokenizer)
+        if not test_set.corpus.languages.is_speech:
+            return scores
+        rates = (compute_error_rates(lines, wanted) for _, lines in chosen)
+        return [replace(s, wer=r["wer"], cer=r["cer"]) for s, r in zip(scores, rates, strict=True)]
 
     scores, unseen_scores = compare(range(size)), None
     if unseen:

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+from mtdist.audio.decoding import require_audio_libraries
 from mtdist.data.cleaning.alignment import require_aligned
 from mtdist.data.cleaning.spool import hash_sentences, spool_corpus
 from mtdist.data.prepared.judging import MAX_PAIRS
@@ -47,7 +48,9 @@ def read_evaluation_set(corpus: TextCorpus, *, checks_alignment: bool) -> Evalua
         raise DataError(f"{test_set} has over {MAX_PAIRS:,} rows. Score on a part of it.")
     if not test_set.sources:
         raise DataError(f"{test_set} has no row with both sides, so there is nothing to score.")
-    if checks_alignment:
+    if corpus.languages.is_speech:
+        require_audio_libraries()
+    elif checks_alignment:
         in_memory = replace(corpus, read_rows=lambda: iter(test_set.rows))
         with tempfile.TemporaryDirectory() as folder:
             require_aligned(spool_corpus(in_memory, Path(folder, "pairs")))

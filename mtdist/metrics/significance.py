@@ -34,6 +34,9 @@ class SystemScores:
     bleu: MetricScore
     chrf: MetricScore
     """chrF++, which is chrF with word unigrams and bigrams."""
+    wer: float | None = None
+    cer: float | None = None
+    """The word and character error rates in percent, if the sources are speech."""
 
 
 def compare_systems(

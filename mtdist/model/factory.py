@@ -26,12 +26,9 @@ def build_model(
     evaluation mode. A `pretrained` model must be given its weights.
     """
     if pretrained:
-        require_library("transformers")
-        from mtdist.model.pretrained.model import PretrainedModel  # an extra, and a slow import
-
         assert weights
         assert isinstance(tokenizer, PretrainedTokenizer)
-        return PretrainedModel(pretrained, config, tokenizer, weights).eval()
+        return _build_pretrained(pretrained, config, tokenizer, weights).eval()
     if weights is None:
         return Transformer(config, tokenizer.source_size, tokenizer.target_size)
     with _SkipInitialization():
@@ -39,6 +36,26 @@ def build_model(
     for name, parameter in model.named_weights().items():
         parameter.data = weights[name]
     return model.eval()
+
+
+def _build_pretrained(
+    spec: PretrainedSpec,
+    config: ModelConfig,
+    tokenizer: PretrainedTokenizer,
+    weights: Mapping[str, Tensor],
+) -> TranslationModel:
+    require_library("transformers")  # an extra, and a slow import
+    from mtdist.model.pretrained.decoder_only import DecoderOnlyModel
+    from mtdist.model.pretrained.encoder_decoder import EncoderDecoderModel
+    from mtdist.model.pretrained.speech import SpeechModel
+
+    match tokenizer.family.architecture:
+        case "encoder-decoder":
+            return EncoderDecoderModel(spec, config, tokenizer, weights)
+        case "decoder-only":
+            return DecoderOnlyModel(spec, config, tokenizer, weights)
+        case "speech":
+            return SpeechModel(spec, config, tokenizer, weights)
 
 
 class _SkipInitialization(torch.overrides.TorchFunctionMode):

@@ -10,11 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from mtdist.config.sections.optimization import ModelPart
+from mtdist.errors import ConfigError
 from mtdist.model.cross_entropy import Loss
 from mtdist.text.tokenizer import SpecialIds
 
 IdLists = Sequence[NDArray[np.int64]] | Sequence[list[int]]
 """These are sentences as token ids. Each sentence ends with the end-of-sentence id."""
+Sources = Sequence[Any]
+"""These are sources as a corpus gives them: `IdLists` for text, and clips for speech."""
 
 
 class TranslationModel(nn.Module, ABC):
@@ -41,7 +44,7 @@ class TranslationModel(nn.Module, ABC):
 
     @abstractmethod
     def make_batch(
-        self, sources: IdLists, targets: IdLists, device: torch.device, word_dropout: float = 0.0
+        self, sources: Sources, targets: IdLists, device: torch.device, word_dropout: float = 0.0
     ) -> Any:
         """Turn sentence pairs into the input of `forward`, on `device`.
 
@@ -80,6 +83,9 @@ class TranslationModel(nn.Module, ABC):
     def freeze(self, parts: Iterable[ModelPart]) -> None:
         """Stop training these parts, including any weights that they share with other parts."""
         for part in parts:
+            if part not in self.parts():
+                choices = ", ".join(self.parts())
+                raise ConfigError(f"--freeze {part} does not suit this model. It takes {choices}.")
             for module in self.parts()[part]:
                 module.requires_grad_(False)
 
@@ -88,7 +94,7 @@ class TranslationModel(nn.Module, ABC):
         return 1
 
     @abstractmethod
-    def start_decoding(self, sources: IdLists) -> Any:
+    def start_decoding(self, sources: Sources) -> Any:
         """Encode the sources, and return a cache with one empty hypothesis for each."""
 
     @abstractmethod
@@ -107,5 +113,5 @@ class TranslationModel(nn.Module, ABC):
         """
 
     @abstractmethod
-    def score_targets(self, sources: IdLists, targets: IdLists) -> Tensor:
+    def score_targets(self, sources: Sources, targets: IdLists) -> Tensor:
         """Return the fp32 log probability of every target token, as [target tokens]."""

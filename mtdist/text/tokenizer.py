@@ -4,11 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from mtdist.config.sections.prompt import PromptConfig
 from mtdist.config.sections.tokenizer import TokenizerConfig
 from mtdist.errors import ConfigError
 
 Side = Literal["source", "target"]
 SIDES: tuple[Side, Side] = ("source", "target")
+
+AUDIO = "audio"
+"""This code stands in place of the source's language if the sources are clips of speech."""
 
 MAX_UNKNOWN_SHARE = 0.2
 """Text with a larger share of unknown tokens probably does not suit the tokenizer."""
@@ -24,6 +28,25 @@ class LanguagePair(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.source}-{self.target}"
+
+    @property
+    def is_speech(self) -> bool:
+        return self.source == AUDIO
+
+
+class SourceFrame(NamedTuple):
+    """These ids go before a source, and between it and its end-of-sentence id."""
+
+    prefix: list[int]
+    suffix: list[int]
+
+    @property
+    def size(self) -> int:
+        return len(self.prefix) + len(self.suffix)
+
+    def wrap(self, ids: list[int]) -> list[int]:
+        """Return a source from `Tokenizer.encode` as the model reads it."""
+        return self.prefix + ids[:-1] + self.suffix + ids[-1:]
 
 
 class SpecialIds(NamedTuple):
@@ -73,6 +96,10 @@ class Tokenizer(ABC):
         """Return the ids that go before a source from `encode`, to ask for this direction."""
         return []
 
+    def get_source_frame(self, languages: LanguagePair) -> SourceFrame:
+        """Return all ids that go around a source. Only a prompt goes on after the source."""
+        return SourceFrame(self.get_source_prefix(languages), [])
+
     def get_target_prefix(self, languages: LanguagePair) -> list[int]:
         """Return the ids that go before a target. A search is given them, and does not choose."""
         return []
@@ -108,6 +135,14 @@ class Tokenizer(ABC):
 
         No file is read. `InputEncoder` loads the files with which --bpe splits source text.
         """
+
+    def with_prompt(self, config: PromptConfig) -> "Tokenizer":
+        """Return a copy that applies --prompt and --spoken-lang, or refuse them."""
+        if config.prompt:
+            raise ConfigError("--prompt is for a decoder-only model, such as Llama. Drop it.")
+        if config.spoken_lang:
+            raise ConfigError("--spoken-lang is for a speech model, such as Whisper. Drop it.")
+        return self
 
     @abstractmethod
     def with_languages(self, language_pairs: Sequence[LanguagePair]) -> "Tokenizer":

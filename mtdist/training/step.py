@@ -58,12 +58,20 @@ class TrainingStep:
         return Stopwatch(self.state.parameters.device)
 
     def __call__(
-        self, corpus: ParallelCorpus, micro_batches: Sequence[Indices]
+        self,
+        corpus: ParallelCorpus,
+        micro_batches: Sequence[Indices],
+        upcoming: Sequence[Indices] = (),
     ) -> tuple[StepStats | None, ControlSignals]:
-        """Train on the micro-batches of all ranks. If gradients overflow, the stats are None."""
+        """Train on the micro-batches of all ranks. If gradients overflow, the stats are None.
+
+        Meanwhile, the corpus loads this rank's share of the `upcoming` micro-batches.
+        """
         started = time.perf_counter()
         speeds = self.timings.speeds if self.config.link.balance else ()
         passes = self.assigner.assign(corpus, micro_batches, speeds)
+        if wanted := passes + self.assigner.assign(corpus, upcoming, speeds):
+            corpus.source.prefetch(np.concatenate([work.pairs for work in wanted]))
         losses_and_norm = self._compute_gradients(corpus, passes)
         reports, signals = self._exchange_reports(corpus, passes, losses_and_norm)
         if not all(math.isfinite(report.grad_norm) for report in reports):

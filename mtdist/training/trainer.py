@@ -100,7 +100,8 @@ class Trainer:
         while train_state.epoch == epoch and not self._find_stop_reason():
             start = train_state.next_micro_batch
             end = train_state.next_micro_batch = min(start + per_update, len(micro_batches))
-            stats, signals = self.step(corpus, micro_batches[start:end])
+            upcoming = micro_batches[end : end + per_update]
+            stats, signals = self.step(corpus, micro_batches[start:end], upcoming)
             self._is_starting = False
             train_state.epoch_fraction = end / len(micro_batches)
             train_state.seconds = self._seconds_of_earlier_attempts + signals.worker_seconds
@@ -132,7 +133,8 @@ class Trainer:
         """Log a corpus. For the attempt's first one, also check that its batches fit in memory."""
         self.data.log_corpus(corpus, self._train_state.plan.find_usable_pairs(corpus))
         if self._current_corpus is None:
-            dry_run(self.step, self.validator, self.data, self.connection, micro_batches)
+            remaining = micro_batches[self._train_state.next_micro_batch :] or micro_batches
+            dry_run(self.step, self.validator, self.data, self.connection, remaining)
             if isinstance(self.validator, TextValidator):
                 tokens = sum(int(valid.target.lengths.sum()) for valid in self.data.valid)
                 self._expected_time = ExpectedTime(

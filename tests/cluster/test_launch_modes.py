@@ -5,12 +5,12 @@ import sys
 
 import pytest
 import torch
-from jupyter_client.manager import start_new_kernel
 
 from mtdist import ConfigError
 from mtdist.cluster.placement import Placement, place_ranks
 from mtdist.config.sections.cluster import Address, ClusterConfig
-from tests.support.processes import DEADLINE_SECONDS, MTDIST
+from tests.support.notebook import run_cells
+from tests.support.processes import MTDIST
 from tests.support.runs import RECIPE, assert_same_state, finish, records
 
 NODE0 = Address("node0", 1)
@@ -133,21 +133,7 @@ def test_a_script_without_a_main_guard(runs, unbroken):
 
 @pytest.mark.slow
 def test_a_jupyter_kernel_twice_in_a_row(runs, unbroken):
-    env = os.environ | {"OMP_NUM_THREADS": "1", "IPYTHONDIR": str(runs.folder)}
-    manager, client = start_new_kernel(DEADLINE_SECONDS, env=env)
-    shown = []
-    try:
-        for cell in training_twice(runs):
-            shown.append([])
-            reply = client.execute_interactive(
-                cell,
-                timeout=DEADLINE_SECONDS,
-                output_hook=lambda message: shown[-1].append(message["content"].get("text", "")),
-            )
-            assert reply["content"]["status"] == "ok", reply["content"]
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
-    assert "num_updates: 8 >= max_update" in "".join(shown[1]), "each cell should show its own log"
-    assert "num_updates: 24 >= max_update" in "".join(shown[2])
+    shown = run_cells(training_twice(runs), runs.folder)
+    assert "num_updates: 8 >= max_update" in shown[1], "each cell should show its own log"
+    assert "num_updates: 24 >= max_update" in shown[2]
     assert_same_state(runs.folder / "run", unbroken)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from mtdist import ConfigError, load_config
 from mtdist.config.choices.data import choose_data_options
 from mtdist.config.choices.facts import CorpusSize, Hardware
-from mtdist.config.choices.pretrained import choose_finetuning_options
+from mtdist.config.choices.pretrained import Advice, choose_finetuning_options
 from mtdist.config.choices.stored import keep_stored_choices
 from mtdist.config.choices.training import choose_training_options
 from mtdist.config.commands.train import TrainConfig
@@ -195,6 +195,6 @@ def test_options_that_cannot_work_are_refused_before_any_text_is_read(options, m
 )
 def test_the_batch_for_a_pretrained_model(pairs, lora_rank, ranks, batch, compression):
     facts = size_of(pairs), Hardware(ranks, 6e10)
-    choices = choose_finetuning_options(*facts, {}, {"lora_rank": lora_rank}, 1e-4, 0.1)
+    choices = choose_finetuning_options(*facts, {}, {"lora_rank": lora_rank}, Advice(1e-4, 0.1))
     assert (choices["micro_batches_per_update"], choices["max_tokens"]) == batch
     assert choices.get("grad_compress") == compression

@@ -6,11 +6,14 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+import soundfile
+import soxr
 import torch
 import transformers
 
 from mtdist import Translator
 from mtdist.interop.loading import load_checkpoint
+from tests.pretrained import test_decoder_only as decoder_only
 from tests.pretrained.test_families import CPU, encode, make_inputs, pad
 from tests.support.processes import ROOT
 
@@ -65,6 +68,33 @@ def test_t5_translates_as_it_does_in_transformers(chat):
     )
     found = Translator(name, t="de", beam=4, no_sentence_split=True).translate(sources)
     assert found == tokenizer.batch_decode(outputs, skip_special_tokens=True)
+
+
+def test_smollm_gets_the_ids_of_its_chat_template_and_answers_as_in_transformers(chat):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    sources, targets = decoder_only.encode(load_checkpoint(Path(name)).tokenizer, chat)
+    assert [source[:-1] + target for source, target in zip(sources, targets, strict=True)] == [
+        decoder_only.encode_whole_text(theirs, decoder_only.REQUEST.format(s), t) for s, t in chat
+    ]
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    outputs = (model.generate(torch.tensor([s[:-1]]), max_new_tokens=8) for s in sources[:3])
+    answers = [
+        theirs.decode(o[0, len(s) - 1 :], True) for o, s in zip(outputs, sources, strict=False)
+    ]
+    translator = Translator(name, s="en", t="de", beam=1, max_len_b=8, no_sentence_split=True)
+    expected = [answer.partition("\n")[0].strip() for answer in answers]
+    assert translator.translate([source for source, _ in chat[:3]]) == expected
+
+
+def test_whisper_hears_what_it_does_in_transformers(test_data):
+    name, paths = "openai/whisper-tiny", sorted((test_data / "digits/clips").glob("*_theo_0.wav"))
+    waves = [soxr.resample(*soundfile.read(path, dtype="float32"), 16_000) for path in paths[:4]]
+    processor = transformers.WhisperProcessor.from_pretrained(name)
+    features = processor(waves, sampling_rate=16_000, return_tensors="pt").input_features
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
+    expected = processor.batch_decode(model.generate(features, language="en"), True)
+    assert Translator(name, t="en", beam=1).translate(paths[:4]) == [*map(str.strip, expected)]
 
 
 @pytest.mark.no_fork  # a fork would have the hub turned off already

@@ -149,6 +149,8 @@ def test_only_what_reads_as_a_name_on_the_hub_is_looked_up_there(tmp_path, monke
         ("nllb", ("--add-languages", "br"), "names br, but no training corpus holds it"),
         ("t5", ("--encoder-layers", 2), "--encoder-layers does not apply to"),
         ("bart", ("--max-source-positions", 65), "--max-source-positions is at most 64"),
+        ("t5", ("--best-checkpoint-metric", "wer", "--eval-bleu"), "wer and cer are for speech"),
+        (None, ("--prompt", "{text}"), "--prompt is for a pretrained model"),
         (None, ("--lora-rank", 4), "--lora-rank is for a pretrained model"),
     ],
 )

@@ -30,6 +30,16 @@ class LikeAGpu(TorchFunctionMode):
             mask, fused = kwargs.get("attn_mask"), torch._scaled_dot_product_efficient_attention
             if mask is not None and mask.dtype == torch.bool:
                 mask = torch.where(mask, 0, args[0].new_full((), -torch.inf))
+            query, *others = args  # with grouped queries, the others have fewer heads
+            args = (
+                query,
+                *(
+                    x.repeat_interleave(query.size(1) // x.size(1), 1)
+                    if x.size(1) < query.size(1)
+                    else x
+                    for x in others
+                ),
+            )
             return fused(*args, mask, True)[0]
         return function(*args, **kwargs)
 

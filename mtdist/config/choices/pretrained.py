@@ -1,6 +1,7 @@
 """This module chooses the options for fine-tuning a pretrained model."""
 
 import math
+from typing import NamedTuple
 
 from mtdist.config.choices.facts import CorpusSize, Hardware, drop_given
 from mtdist.config.choices.length import count_planned_tokens, estimate_length
@@ -12,25 +13,32 @@ from mtdist.config.options import Values
 _EPOCHS, _MIN_UPDATES, _MAX_UPDATES = 4, 100, 50_000
 _BATCHES = {1e6: 1024, 10e6: 2048, math.inf: 8192}  # by the most target tokens in the corpus
 _MIN_LORA_BATCH_PER_RANK = 2048  # beside this much work, a link of 100 Mbit/s costs little
-_MAX_MICRO_BATCH = 1024  # a 600M model then fits on a card of 11 GB
 _LORA_RATE_FACTOR, _MAX_LORA_RATE = 10, 3e-3
 _MAX_WARMUP_UNDER_TIME_LIMIT = 50  # the model's speed is not known yet
 
 
+class Advice(NamedTuple):
+    """This tuple holds what the choices know about a pretrained model and its task."""
+
+    full_rate: float
+    """The learning rate for training all weights."""
+    smoothing: float
+    max_micro_batch: int = 1024
+    """The most tokens in a pass."""
+    translates_speech: bool = False
+    """Whether the sources are speech in another language than that of their text."""
+
+
 def choose_finetuning_options(
-    size: CorpusSize,
-    hardware: Hardware,
-    given: Values,
-    model: Values,
-    full_rate: float,
-    smoothing: float,
+    size: CorpusSize, hardware: Hardware, given: Values, model: Values, advice: Advice
 ) -> Values:
-    """Choose all options but the data's. `full_rate` is the family's for training all weights."""
+    """Choose all options but the data's. `advice` comes from the model's family."""
+    full_rate, smoothing = advice.full_rate, advice.smoothing
     batch = next(batch for limit, batch in _BATCHES.items() if size.tokens <= limit)
     if has_adapters := (model | given)["lora_rank"]:
         batch = max(batch, _MIN_LORA_BATCH_PER_RANK * min(2, hardware.world_size))
     updates = min(_MAX_UPDATES, max(_MIN_UPDATES, _EPOCHS * size.tokens_per_epoch // batch))
-    micro_batches = max(2, batch // _MAX_MICRO_BATCH)  # so that one rank does as two would
+    micro_batches = max(2, batch // advice.max_micro_batch)  # so that one rank does as two would
     tier = Tier(0, (0, 0), 0, 0, 0, batch, micro_batches, updates)  # it gives no shape
     tokens = count_planned_tokens(tier, size, given)
 

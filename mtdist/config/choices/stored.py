@@ -8,6 +8,7 @@ _FOLLOWS_FROM = {
     "max_epoch": {"max_update"},
     "max_update": {"max_epoch"},
     "max_tokens": {"batch_size"},
+    "batch_size": {"max_tokens"},
     "micro_batches_per_update": {"update_freq", "batch_size", "max_tokens"},
     "lr": {"optimizer"},
     "weight_decay": {"optimizer"},

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from mtdist.config.options import Flag, omit, section, vary
 from mtdist.config.sections.checkpoints import CheckpointPathConfig
 from mtdist.config.sections.data import DataConfig
+from mtdist.config.sections.prompt import PromptConfig
 from mtdist.config.sections.tokenizer import TokenizerConfig
 from mtdist.config.value_types import UserPath
 from mtdist.errors import ConfigError
@@ -23,6 +24,7 @@ class ExportConfig(DataConfig, CheckpointPathConfig):
     quantization: Literal["int8", "int8_float16", "float16", "float32"] = "float32"
     """The number format of the weights, for CTranslate2. int8 makes them a quarter of the size."""
     tokenizer: TokenizerConfig
+    prompting: PromptConfig
 
     def __post_init__(self) -> None:
         if self.quantization != "float32" and self.to != "ctranslate2":

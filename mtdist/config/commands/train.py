@@ -15,7 +15,7 @@ from mtdist.config.sections.logging import LogConfig
 from mtdist.config.sections.model import ModelConfig
 from mtdist.config.sections.optimization import OptimizationConfig
 from mtdist.config.sections.parallel import LinkConfig, ParallelConfig
-from mtdist.config.sections.validation import ValidationConfig
+from mtdist.config.sections.validation import ERROR_RATE_NEEDS_SPEECH, ValidationConfig
 from mtdist.config.value_types import pick_for_epoch
 from mtdist.errors import ConfigError
 
@@ -112,6 +112,8 @@ class TrainConfig:
                     f"{to_flag(wrong[0])} is for the splits of a data-bin. With text, use "
                     "--valid-file, and the weights under corpora."
                 )
+        elif self.validation.selects_by_error_rate:
+            raise ConfigError(ERROR_RATE_NEEDS_SPEECH)
         else:
             values, defaults = flatten(self.text), flatten(build(CorporaConfig, {}))
             if wrong := [n for n in values if values[n] != defaults[n] and n != "cache_dir"]:

@@ -13,6 +13,7 @@ from mtdist.config.sections.decoding import (
     SentenceSplitConfig,
 )
 from mtdist.config.sections.logging import ProgressConfig
+from mtdist.config.sections.prompt import PromptConfig
 from mtdist.config.value_types import UserPath
 
 
@@ -24,6 +25,7 @@ class TranslatorConfig:
     dictionaries: DataConfig
     decoding: DecodingConfig
     splitting: SentenceSplitConfig
+    prompting: PromptConfig
 
     def __post_init__(self) -> None:
         self.decoding.search.require_all_samples_shown(1)

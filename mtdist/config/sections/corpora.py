@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from mtdist.config.options import PER_NODE, Flag, section
 from mtdist.config.sections.data import EncodingConfig, Language
+from mtdist.config.sections.prompt import PromptConfig
 from mtdist.config.sections.tokenizer import SubwordConfig
 from mtdist.config.value_types import CommaList, Count, Text, UserPath, wrap_in_list
 
@@ -111,6 +112,7 @@ class CorporaConfig:
     """Keep duplicates, untranslated copies, overlong lines and pairs of very unequal lengths."""
     no_alignment_check: bool = False
     """Use a corpus even if its sides seem to be swapped, or shifted against each other."""
+    prompting: PromptConfig
     format: CorpusFormatConfig
     subwords: SubwordConfig
     cache: CacheConfig
@@ -124,5 +126,5 @@ class PreparationConfig:
     """The names of the options that the user has set."""
     choices: Annotated[dict[str, Any] | None, Flag(per_node=True, hidden=True)] = None
     """The values that node0 has chosen for other options. Checkpoints store them."""
-    prepared_folders: Annotated[tuple[Path, Path] | None, Flag(per_node=True, hidden=True)] = None
-    """The folders in this node's cache that hold the token ids, and the rest of the run's data."""
+    prepared_folders: Annotated[tuple[Path, ...] | None, Flag(per_node=True, hidden=True)] = None
+    """The folders in this node's cache that hold the token ids, the manifest and any clips."""

@@ -10,6 +10,8 @@ from mtdist.config.sections.scoring import TranslationScoringConfig
 from mtdist.config.value_types import CommaList, Text
 from mtdist.errors import ConfigError
 
+ERROR_RATE_NEEDS_SPEECH = "--best-checkpoint-metric wer and cer are for speech. Use bleu or chrf."
+
 
 @section
 class ValidationConfig:
@@ -29,12 +31,14 @@ class ValidationConfig:
     """The most tokens in a validation batch. Default: the same limit as in training."""
     batch_size_valid: Annotated[PositiveInt | None, Flag(aliases=("--max-sentences-valid",))] = None
     """The most sentences in a validation batch. Default: the same limit as in training."""
-    best_checkpoint_metric: Literal["loss", "nll_loss", "ppl", "bleu", "chrf"] = "loss"
-    """The validation score that decides which checkpoint becomes checkpoint_best. bleu and chrf
-    need --eval-bleu."""
+    best_checkpoint_metric: Literal["loss", "nll_loss", "ppl", "bleu", "chrf", "wer", "cer"] = (
+        "loss"
+    )
+    """The validation score that decides which checkpoint becomes checkpoint_best. bleu, chrf, wer
+    and cer need --eval-bleu, and the last two are for speech."""
     maximize_best_checkpoint_metric: bool = False
-    """Treat higher scores as better. This is automatic for bleu and chrf, and an error for a
-    loss."""
+    """Treat higher scores as better. This is automatic for bleu and chrf, and an error for the
+    other scores."""
     scoring: TranslationScoringConfig
     splitting: SentenceSplitConfig
 
@@ -44,8 +48,8 @@ class ValidationConfig:
                 f"--best-checkpoint-metric {self.best_checkpoint_metric} needs --eval-bleu to "
                 "compute it."
             )
-        is_loss = not (self.selects_by_translations or self.disable_validation)
-        if self.maximize_best_checkpoint_metric and is_loss:
+        is_minimized = not (self.higher_is_better or self.disable_validation)
+        if self.maximize_best_checkpoint_metric and is_minimized:
             raise ConfigError(
                 "--maximize-best-checkpoint-metric would keep the model with the worst "
                 f"{self.best_checkpoint_metric} as the best. Drop it, or add --eval-bleu "
@@ -55,8 +59,12 @@ class ValidationConfig:
     @property
     def selects_by_translations(self) -> bool:
         """Whether the best checkpoint is chosen by a score of translations, and not by a loss."""
-        return self.best_checkpoint_metric in ("bleu", "chrf")
+        return self.higher_is_better or self.selects_by_error_rate
+
+    @property
+    def selects_by_error_rate(self) -> bool:
+        return self.best_checkpoint_metric in ("wer", "cer")
 
     @property
     def higher_is_better(self) -> bool:
-        return self.selects_by_translations
+        return self.best_checkpoint_metric in ("bleu", "chrf")

@@ -19,6 +19,8 @@ def require_aligned(corpus: SpooledCorpus, others: Sequence[SpooledCorpus] = ())
     `others` are the run's training corpora, which show what each language looks like.
     """
     origin = corpus.origin
+    if origin.languages.is_speech:  # whose sources are no text to compare
+        return
     related = [
         other
         for other in sorted(others, key=len, reverse=True)
@@ -44,6 +46,8 @@ def require_unswapped(
 ) -> None:
     """Raise a DataError if the scripts of `rows`, or the `others`, show the sides to be swapped."""
     source, target = corpus.languages
+    if corpus.languages.is_speech:
+        return
     if are_scripts_swapped(corpus.languages, rows):
         problem = (
             f"The sides of {corpus.path} seem swapped: by their scripts, it is {target}-{source} "

@@ -62,6 +62,8 @@ def judge_pairs(corpora: Sequence[SpooledCorpus], *, keeps_all: bool) -> list[Ve
             )
         is_long = np.maximum(corpus.source.lengths, corpus.target.lengths) > MAX_CHARACTERS
         verdicts[is_long & (verdicts == Verdict.KEPT)] = Verdict.TOO_LONG
+        if corpus.origin.languages.is_speech:  # whose sources are no text to compare
+            continue
         is_kept, is_copy = verdicts == Verdict.KEPT, corpus.source.hashes == corpus.target.hashes
         copies, others = is_kept & is_copy, is_kept & ~is_copy
         verdicts[_find_untranslated(corpus, copies, others)] = Verdict.UNTRANSLATED

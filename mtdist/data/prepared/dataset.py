@@ -1,20 +1,23 @@
 """This module presents text that was prepared in the cache as the data of a run."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from mtdist.audio.clips import Clip
 from mtdist.config.sections.corpora import CorporaConfig
 from mtdist.data.cache import keep_in_use
+from mtdist.data.clips import Clips
 from mtdist.data.corpus import (
     ConcatenatedSentences,
     CorpusPart,
     Dataset,
     Digest,
+    FramedSentences,
     ParallelCorpus,
-    PrefixedSentences,
     RawText,
     Sentences,
     SentencesInMemory,
@@ -31,7 +34,7 @@ class PreparedDataset(Dataset):
     """This dataset has one shard, which mixes all training corpora and their noisy copies."""
 
     def __init__(self, folders: Sequence[Path], config: CorporaConfig) -> None:
-        self._ids_folder, self._run_folder = folders
+        self._ids_folder, self._run_folder, *self._clip_folders = folders
         self._config, self._id_files = config, list[Path]()
         try:
             self._manifest = Manifest.read(self._run_folder)
@@ -61,12 +64,12 @@ class PreparedDataset(Dataset):
             ):
                 if size and count:
                     source, target = self._open_sides(index, is_noisy=name == "noise")
-                    prefix = self.tokenizer.get_source_prefix(part.languages)
-                    sources.append(PrefixedSentences(prefix, source) if prefix else source)
+                    frame = self.tokenizer.get_source_frame(part.languages)
+                    sources.append(FramedSentences(source, *frame) if frame.size else source)
                     tags = self.tokenizer.get_target_prefix(part.languages)
-                    targets.append(PrefixedSentences(tags, target) if tags else target)
+                    targets.append(FramedSentences(target, tags) if tags else target)
                     parts.append(CorpusPart(name, part.languages, size, part.name, count))
-        sides = ConcatenatedSentences(sources), ConcatenatedSentences(targets)
+        sides = self._open_clips(ConcatenatedSentences(sources)), ConcatenatedSentences(targets)
         return ParallelCorpus("train", *sides, tuple(parts), self.shard_locations[0])
 
     def open_validation_corpora(self) -> list[ParallelCorpus]:
@@ -76,7 +79,8 @@ class PreparedDataset(Dataset):
         return list(map(self._encode_set, self._manifest.test))
 
     def list_opened_files(self) -> list[list[Path]]:
-        return [self._id_files, list_files(self._run_folder)]
+        clips = (sorted(folder.glob("[!.]*")) for folder in self._clip_folders)
+        return [self._id_files, list_files(self._run_folder), *clips]
 
     def compute_digests(self, corpus: ParallelCorpus) -> list[Digest]:
         """Hash the ids, since a node that came by `mtdist join` has nothing else of the text."""
@@ -98,20 +102,31 @@ class PreparedDataset(Dataset):
         self._id_files += [file for side in sides for file in side.files]
         return sides
 
+    def _open_clips(self, sources: Sentences) -> Sentences:
+        """Return the clips whose checksums the sources spell, or in a run on text the sources."""
+        if not self._clip_folders:
+            return sources
+
+        def get_clip(index: int) -> Clip:
+            (ids,) = sources.take(np.array([index]))
+            checksum = self.tokenizer.decode(ids.tolist(), side="source")
+            return Clip(self._clip_folders[0] / checksum, checksum=checksum)
+
+        return Clips(len(sources), get_clip, sources.checksum)
+
     def _encode_set(self, judging: JudgingSet) -> ParallelCorpus:
         sources, targets = list[list[int]](), list[list[int]]()
         parts, is_seen = [], np.zeros(judging.size, bool)
         for part in judging.parts:
             is_seen[[len(sources) + index for index in part.seen]] = True
-            prefix = self.tokenizer.get_source_prefix(part.languages)
-            sources += [prefix + ids for ids in self.tokenizer.encode(part.sources)]
+            frame = self.tokenizer.get_source_frame(part.languages)
+            sources += map(frame.wrap, self.tokenizer.encode(part.sources))
             tags = self.tokenizer.get_target_prefix(part.languages)
             targets += [tags + ids for ids in self.tokenizer.encode_targets(part.references)]
             parts.append(CorpusPart(judging.name, part.languages, len(part.sources), "text"))
-        text = RawText(
-            [line for part in judging.parts for line in part.sources],
-            [line for part in judging.parts for line in part.references],
-            is_seen,
-        )
-        sides = SentencesInMemory(sources), SentencesInMemory(targets)
+        lines = [line for part in judging.parts for line in part.sources]
+        for folder in self._clip_folders:
+            lines = [os.path.realpath(folder / checksum) for checksum in lines]
+        text = RawText(lines, [line for part in judging.parts for line in part.references], is_seen)
+        sides = self._open_clips(SentencesInMemory(sources)), SentencesInMemory(targets)
         return ParallelCorpus(judging.name, *sides, tuple(parts), judging.name, text)

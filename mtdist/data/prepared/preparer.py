@@ -14,6 +14,7 @@ from mtdist.config.sections.corpora import CorporaConfig, CorpusEntry
 from mtdist.data.cache import Cache
 from mtdist.data.cleaning.alignment import require_aligned, require_unswapped
 from mtdist.data.cleaning.spool import spool_corpus
+from mtdist.data.prepared.clip_store import ClipStore
 from mtdist.data.prepared.held_out import Split, hold_out
 from mtdist.data.prepared.judging import build_judging_set, make_names_unique, read_judging_rows
 from mtdist.data.prepared.manifest import JudgingSet, Manifest, TrainingPart
@@ -39,7 +40,7 @@ class PreparedData(NamedTuple):
 
     ids: TokenIds
     manifest: Manifest
-    folders: tuple[Path, Path]
+    folders: tuple[Path, ...]
 
 
 class Preparer:
@@ -54,10 +55,9 @@ class Preparer:
         self._judges_any_direction = judges_any_direction
         self._config, self._cache = config, Cache(config.text.cache.folder)
         self._cache.prune()
-        text = config.text
+        text, self._clips = config.text, ClipStore(self._cache)
         opened = [
-            (entry, open_corpus(entry, _list_wanted_pairs(config, entry), text.format))
-            for entry in config.corpora
+            (entry, self._open(entry, list_wanted_pairs(config, entry))) for entry in config.corpora
         ]
         corpora = [corpus for _, found in opened for corpus in found]
         self._parts = [
@@ -73,6 +73,7 @@ class Preparer:
         self._judging_parts: list[tuple[TextCorpus, list[Row]]] = []
         self.valid_files = [self._read_judging_file(entry) for entry in text.valid_file or ()]
         self.test_files = [self._read_judging_file(entry) for entry in text.test_file or ()]
+        self._clip_folders = self._clips.link()
         self.text = TrainingText(corpora, text, self._cache, scratch)
         known = [(c, s.profile) for c, s in zip(corpora, self.text.survey.corpora, strict=True)]
         for corpus, rows in () if text.no_alignment_check else self._judging_parts:
@@ -106,7 +107,10 @@ class Preparer:
         manifest = Manifest(directions, self._parts, valid, test)
         key = [_hash(manifest.to_json()), files]
         folder = self._cache.get("run", key, lambda folder: manifest.write(folder, tokenizer))
-        return PreparedData(ids, manifest, (ids.folder, folder))
+        return PreparedData(ids, manifest, (ids.folder, folder, *self._clip_folders))
+
+    def _open(self, entry: CorpusEntry, wanted: list[LanguagePair]) -> list[TextCorpus]:
+        return [*map(self._clips.check, open_corpus(entry, wanted, self._config.text.format))]
 
     def _get_subword_model(
         self, options: CorporaConfig, splits: Callable[[], list[Split]]
@@ -129,7 +133,7 @@ class Preparer:
 
     def _read_judging_file(self, entry: CorpusEntry) -> tuple[str, _Rows]:
         """Return the name of a validation or test set, and its pairs for each direction."""
-        corpora, parts = open_corpus(entry, self.language_pairs, self._config.text.format), []
+        corpora, parts = self._open(entry, self.language_pairs), []
         for corpus in corpora:
             if not (corpus.languages in self.language_pairs or self._judges_any_direction):
                 raise DataError(f"{entry.path} is {corpus.languages}, which is not trained.")
@@ -154,7 +158,7 @@ class Preparer:
         return named[: len(valid)], named[len(valid) :]
 
 
-def _list_wanted_pairs(config: TrainConfig, entry: CorpusEntry) -> list[LanguagePair]:
+def list_wanted_pairs(config: TrainConfig, entry: CorpusEntry) -> list[LanguagePair]:
     """Return the directions to look for in a training corpus."""
     if listed := config.text.lang_pairs:
         return [LanguagePair(*pair.split("-")) for pair in dict.fromkeys(listed)]

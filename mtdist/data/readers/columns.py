@@ -6,6 +6,7 @@ from itertools import islice, pairwise
 
 from mtdist.data.readers.corpus import HEAD_ROWS, Request, Row
 from mtdist.data.readers.labels import SOURCE, TARGET, find_language, find_side
+from mtdist.data.readers.speech import find_speech_columns
 from mtdist.errors import DataError
 from mtdist.text.tokenizer import LanguagePair
 
@@ -87,7 +88,7 @@ def require_text(rows: Iterable[Row], names: Sequence[str], request: Request) ->
 
     `id` and `no` are also the codes of languages, and `source` may say where a text comes from.
     """
-    if request.columns:
+    if request.columns or request.wanted[0].is_speech:
         return
     pairs = [row[1:] for row in islice(rows, HEAD_ROWS) if row[1] and row[2]]
     if len(pairs) < 2:
@@ -127,25 +128,34 @@ def quote_cells(cells: Iterable[str]) -> str:
 
 def _match(labels: Sequence[str], pair: LanguagePair, request: Request) -> Columns | None:
     """Return the columns that are named after the languages, or else after their sides."""
+    if pair.is_speech:
+        return _pick(find_speech_columns(labels, pair.target), labels, pair, request)
     by_language = [find_language(labels, code) for code in pair]
     by_side = [find_side(labels, side) for side in (SOURCE, TARGET)]
     mixed = [named or sided for named, sided in zip(by_language, by_side, strict=True)]
     for candidates in (by_language, by_side, mixed):
-        sources, targets = candidates
-        if not (sources and targets) or sources == targets:
+        if not (columns := _pick(candidates, labels, pair, request)):
             continue
-        for code, rivals in zip(pair, candidates, strict=True):
-            if len(rivals) > 1:
-                names = quote_cells(labels[index] for index in rivals)
-                raise DataError(
-                    f"In {request.path}, each of {names} may be {code}. {HOW_TO_CHOOSE}"
-                )
         if candidates is not by_language:
             _require_one_direction(labels, request)
         if candidates is by_side:
             require_unreversed(request, pair)
-        return sources[0], targets[0]
+        return columns
     return None
+
+
+def _pick(
+    candidates: Sequence[list[int]], labels: Sequence[str], pair: LanguagePair, request: Request
+) -> Columns | None:
+    """Return the only candidate for each side, or None if a side has none."""
+    sources, targets = candidates
+    if not (sources and targets) or sources == targets:
+        return None
+    for code, rivals in zip(pair, candidates, strict=True):
+        if len(rivals) > 1:
+            names = quote_cells(labels[index] for index in rivals)
+            raise DataError(f"In {request.path}, each of {names} may be {code}. {HOW_TO_CHOOSE}")
+    return sources[0], targets[0]
 
 
 def _require_one_direction(labels: Sequence[str], request: Request) -> None:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from mtdist.data.readers.csv import open_csv
 from mtdist.data.readers.excel import open_excel
 from mtdist.data.readers.jsonl import open_jsonl
 from mtdist.data.readers.parquet import open_parquet
+from mtdist.data.readers.speech import locate_clips
 from mtdist.data.readers.tmx import open_tmx
 from mtdist.data.readers.tsv import open_tsv
 from mtdist.errors import DataError, describe_os_error
@@ -33,9 +35,16 @@ def open_corpus(
     columns = entry.columns or config.columns
     request = Request(entry.path, _choose_directions(entry, wanted), columns, config.encoding)
     try:
-        return _open(request)
+        return [*map(_find_clips, _open(request))]
     except OSError as error:
         raise DataError(f"Cannot read {describe_os_error(error)}.") from None
+
+
+def _find_clips(corpus: TextCorpus) -> TextCorpus:
+    """Return a corpus of speech with absolute paths as its sources, and any other as it is."""
+    if not corpus.languages.is_speech:
+        return corpus
+    return replace(corpus, read_rows=partial(locate_clips, corpus.read_rows, corpus.path.parent))
 
 
 def _choose_directions(

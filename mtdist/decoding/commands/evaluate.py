@@ -11,7 +11,7 @@ from mtdist.metrics.significance import MetricScore, SystemScores
 
 _SIGNIFICANCE_LEVEL = 0.05
 _FEW_LINES = 30  # resamples of so few lines vary too little, and one line does not vary at all
-_HEADER = ["system", "BLEU", "95% CI", "p ", "chrF++", "95% CI", "p "]
+_HEADER = ["system", "BLEU", "95% CI", "p ", "chrF++", "95% CI", "p ", "WER", "CER"]
 _LEGEND = (
     "p: paired bootstrap against a table's first system. "
     f"* marks a significant difference (p < {_SIGNIFICANCE_LEVEL})."
@@ -48,7 +48,11 @@ def _format_result(result: Evaluation) -> Iterator[str]:
 
 
 def _format_table(systems: Sequence[SystemScores], lines: int) -> Iterator[str]:
-    rows = [[_quote(s.name), *_format_score(s.bleu), *_format_score(s.chrf)] for s in systems]
+    rows = [
+        [_quote(s.name), *_format_score(s.bleu), *_format_score(s.chrf)]
+        + ["" if rate is None else f"{rate:.2f}" for rate in (s.wer, s.cer)]
+        for s in systems
+    ]
     columns = [column for column in zip(_HEADER, *rows, strict=True) if any(column[1:])]
     widths = [max(map(cell_len, column)) for column in columns]
     for name, *cells in zip(*columns, strict=True):

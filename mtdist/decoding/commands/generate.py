@@ -91,7 +91,7 @@ class _GenerateCommand:
             yield f"Generate {config.gen_subset} with beam={beam}: {self._scorer.report()}"
 
     def _format_sentence(self, result: SearchResult, reference: list[int] | None) -> Iterator[str]:
-        source = self._tokenizer.decode(result.source[self._tag_length :], side="source")
+        source = self._tokenizer.decode(result.source[self._tag_length :].tolist(), side="source")
         yield f"S-{result.index}\t{source}"
         if reference:
             yield f"T-{result.index}\t{self._tokenizer.decode(reference, unknown=ESCAPED_UNKNOWN)}"

@@ -41,7 +41,7 @@ def interactive(config: InteractiveConfig) -> Iterator[str]:
         for result in sorted(searcher.search_lines(encoded), key=lambda each: each.index):
             seconds += result.seconds
             number = result.index - 1  # labels count from 0
-            tokens = tokenizer.format_tokens(result.source[len(tag) :], side="source")
+            tokens = tokenizer.format_tokens(result.source[len(tag) :].tolist(), side="source")
             yield f"S-{number}\t{tokens}"
             yield f"W-{number}\t{result.seconds:.3f}\tseconds"
             yield from format_hypotheses(replace(result, index=number), config.nbest, tokenizer)

@@ -65,6 +65,7 @@ def draw(inputs: dict[str, Run | Sweep], axis: Axis) -> Figure:
             ("loss", "Loss (bits a token)", "loss"),
             ("bleu", "Validation BLEU", "bleu"),
             ("chrf", "Validation chrF", "best_chrf"),
+            ("wer", "Validation WER", "wer"),
             ("wps", "Target tokens a second", "wps"),
         )
         if runs.has_statistic(needed)

@@ -35,6 +35,7 @@ class Record(BaseModel):
     chrf: float | None = None
     best_chrf: float | None = None
     """This field is set only if chrF chooses the best checkpoint."""
+    wer: float | None = None
     wps: float | None = None
     backend: str | None = None
     is_fallback: bool = False

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,8 +13,9 @@ from mtdist.config.options import Values
 from mtdist.errors import ConfigError
 from mtdist.interop.export_job import BEAM
 from mtdist.interop.huggingface import pretrained_examples as examples
-from mtdist.interop.huggingface.reader import DIRECTIONS_KEY, quietly
+from mtdist.interop.huggingface.reader import quietly
 from mtdist.interop.huggingface.tokenizer_files import write_json
+from mtdist.interop.huggingface.tokenizer_reader import DIRECTIONS_KEY, PROMPT_KEY, SPOKEN_LANG_KEY
 from mtdist.interop.usage_example import UsageExample
 from mtdist.model.pretrained.spec import LORA_ALPHA, OUTPUT_BIAS, PretrainedSpec
 from mtdist.model.pretrained.surgery import merge_corrections, select_adapters
@@ -26,6 +27,7 @@ _DROPPED_SEARCH_KEYS = (
     *("min_length", "min_new_tokens", "max_new_tokens", "length_penalty"),
     *("no_repeat_ngram_size", "forced_bos_token_id", "transformers_version"),
 )
+_PEFT_TASKS = {"encoder-decoder": "SEQ_2_SEQ_LM", "decoder-only": "CAUSAL_LM"}  # Whisper fits none
 _METADATA = {"format": "pt"}
 _PEFT_PREFIX, _SPECIAL_KEY = "base_model.model.", "extra_special_tokens"
 
@@ -72,17 +74,25 @@ class PretrainedExport:
         settings |= tokenizer.family.describe_direction(directions[0], tokenizer.description.added)
         if tags := [t for t in tokenizer.description.added if t in tokenizer.family.tags.values()]:
             settings[_SPECIAL_KEY] = [*dict.fromkeys([*(settings.get(_SPECIAL_KEY) or ()), *tags])]
+        if prompt := tokenizer.description.prompt:
+            settings |= {PROMPT_KEY: asdict(prompt), "padding_side": "left"}
+        if spoken_lang := tokenizer.description.spoken_lang:
+            settings[SPOKEN_LANG_KEY] = spoken_lang
         write_json(folder / CONFIG_FILE, settings | {DIRECTIONS_KEY: directions})
 
     def _choose_search(self) -> Values:
         """Return the base's search, with room for whole sentences and the first direction's tag."""
         base, tokenizer = self.spec.generation, self.tokenizer
         search = {"num_beams": BEAM} | {k: base[k] for k in base if k not in _DROPPED_SEARCH_KEYS}
-        search["max_length"] = 1 + self.checkpoint.model_config.max_target_positions  # with start
-        search["forced_eos_token_id"] = tokenizer.special_ids.eos
-        if tags := tokenizer.get_target_prefix(tokenizer.language_pairs[0]):
-            (search["forced_bos_token_id"],) = tags
-        return search
+        search |= tokenizer.family.describe_search(
+            tokenizer.language_pairs[0], tokenizer.special_ids, self._max_length
+        )
+        search["suppress_tokens"] = self.spec.list_banned_ids(tokenizer) or None
+        return {key: value for key, value in search.items() if value is not None}
+
+    @property
+    def _max_length(self) -> int:
+        return self.checkpoint.model_config.max_target_positions
 
     def _write_adapters(self) -> UsageExample:
         spec, rank = self.spec, self.checkpoint.model_config.lora_rank
@@ -101,7 +111,7 @@ class PretrainedExport:
         write_safetensors(self.staging / "adapter_model.safetensors", named, _METADATA)
         adapter = {
             "peft_type": "LORA",
-            "task_type": "SEQ_2_SEQ_LM",
+            "task_type": _PEFT_TASKS.get(self.tokenizer.family.architecture),
             "base_model_name_or_path": spec.name,
             "r": rank,
             "lora_alpha": LORA_ALPHA,
@@ -135,7 +145,8 @@ class PretrainedExport:
         for folder in (whole, converted):
             shutil.rmtree(folder)
         self._write_tokenizer(self.staging)
-        return examples.use_ctranslate2(self.tokenizer, self.config.output, self._choose_search())
+        beam = self._choose_search()["num_beams"]
+        return examples.use_ctranslate2(self.tokenizer, self.config.output, beam, self._max_length)
 
     def _stand_in_for_tokenizer(self, *_: object, **__: object) -> SimpleNamespace:
         """Return what the converter asks of a tokenizer, since transformers' omit some tokens."""

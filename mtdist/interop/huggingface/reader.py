@@ -6,7 +6,6 @@ but tensors.
 
 import os
 import pickle
-import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,8 +20,10 @@ from mtdist.checkpoint.file_types import is_hub_name
 from mtdist.config.options import Values, build
 from mtdist.config.sections.model import ModelConfig
 from mtdist.errors import DataError
+from mtdist.interop.huggingface.tokenizer_reader import convert_tokenizer
 from mtdist.logs import silence_loggers
 from mtdist.model.pretrained.spec import (
+    AUTO_CLASSES,
     DROPOUT_KEYS,
     OUTPUT_BIAS,
     PretrainedSpec,
@@ -30,16 +31,16 @@ from mtdist.model.pretrained.spec import (
 )
 from mtdist.terminal import are_progress_bars_enabled
 from mtdist.text.pretrained.families import FAMILIES
-from mtdist.text.pretrained.json_vocabulary import TOKENIZER_FILE
-from mtdist.text.pretrained.tokenizer import Description, PretrainedTokenizer, open_vocabulary
-from mtdist.text.tokenizer import LanguagePair, Side
+from mtdist.text.pretrained.families.family import Family
+from mtdist.text.tokenizer import SIDES, Side
 
-DIRECTIONS_KEY = "language_pairs"
-"""Exports list their directions under this key of `tokenizer_config.json`."""
-
-# Blenderbot's class holds some of mtdist's own exports.
-_MODEL_TYPES = ("marian", "m2m_100", "mbart", "bart", "t5", "mt5", "blenderbot")
-_SUPPORTED = "OPUS-MT, NLLB, M2M100, mBART-50, BART, T5, flan-T5, mT5 and MADLAD"
+_SUPPORTED = (
+    "OPUS-MT, NLLB, M2M100, mBART-50, BART, T5, flan-T5, mT5, MADLAD, Llama, Mistral, Qwen 2 and "
+    "3, Gemma 1 and 3 for text alone, and Whisper"
+)
+# A file may leave these to the library's defaults.
+_NEEDED_KEYS = {"vocab_size", "hidden_size", "d_model", "sliding_window", *DROPOUT_KEYS}
+_NEEDED_KEYS |= {"max_position_embeddings", "max_source_positions", "max_target_positions"}
 _ID_KEYS = ("bos_token_id", "pad_token_id", "eos_token_id", "decoder_start_token_id")
 _LIBRARY_LOGGERS = ("transformers", "huggingface_hub", "httpx", "httpx2")  # httpx logs each request
 _T5_POSITIONS = 512  # T5 has no limit, but was trained on no more
@@ -55,8 +56,8 @@ def read_pretrained(path: Path) -> Checkpoint:
         config, _ = transformers.PreTrainedConfig.get_config_dict(name)
         _require_supported(config, path)
         loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        family = _find_family(loaded, path)
-        network, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(
+        family = _find_family(loaded, config["model_type"], path)
+        network, report = getattr(transformers, AUTO_CLASSES[family.architecture]).from_pretrained(
             name,
             dtype=torch.float32,
             trust_remote_code=False,
@@ -65,86 +66,66 @@ def read_pretrained(path: Path) -> Checkpoint:
         )
         if missing := sorted(report["missing_keys"]):
             raise DataError(f"{path} lacks {len(missing)} weights, such as {missing[0]}.")
-        tokenizer = _convert_tokenizer(loaded, family, network, config, path)
         spec = _describe(network, config, path, _read_license(name))
+        source, *_, target = (len(module.weight) for module, _ in _list_token_matrices(network))
+        tokenizer = convert_tokenizer(
+            loaded, family, (source, target), config | spec.generation, path
+        )
 
     weights = {name: parameter.data for name, parameter in network.named_parameters()}
     if (bias := getattr(network, OUTPUT_BIAS, None)) is not None:
         weights[OUTPUT_BIAS] = bias
     options = {name: spec.config[key] for key, name in DROPOUT_KEYS.items() if key in spec.config}
-    for side in ("source", "target"):
-        options[f"max_{side}_positions"] = spec.max_positions or _T5_POSITIONS
+    limits = family.count_max_positions(spec.config) or (_T5_POSITIONS, _T5_POSITIONS)
+    options["max_source_positions"], options["max_target_positions"] = limits
     return Checkpoint(build(ModelConfig, options), tokenizer, weights, pretrained=spec)
 
 
 def _require_supported(config: Values, path: Path) -> None:
     if "auto_map" in config:
         raise DataError(f"{path} needs code of its own to run, and mtdist runs no remote code.")
-    if (model_type := config.get("model_type")) not in _MODEL_TYPES:
+    model_type = config.get("model_type")
+    if any(config.get(key) for key in ("attn_logit_softcapping", "final_logit_softcapping")):
+        raise DataError(f"{path} caps its logits, as Gemma 2 does. mtdist reads {_SUPPORTED}.")
+    if "quantization_config" in config:
+        raise DataError(f"{path} is quantized. Name the model that it was made from.")
+    if not any(model_type in family.model_types for family in FAMILIES):
         architecture = (config.get("architectures") or [model_type or "unnamed model"])[0]
         raise DataError(f"{path} is a {architecture}. mtdist reads {_SUPPORTED}.")
 
 
-def _find_family(loaded: Any, path: Path) -> Any:
+def _find_family(loaded: Any, model_type: str, path: Path) -> type[Family]:
     name, tokens = type(loaded).__name__, loaded.get_vocab()
     for family in FAMILIES:
-        if family.claims(name, tokens):
+        if family.claims(model_type, name, tokens):
             return family
     raise DataError(f"{path} has a {name}. mtdist reads the tokenizers of {_SUPPORTED}.")
 
 
-def _convert_tokenizer(
-    loaded: Any, family: Any, network: Any, config: Values, path: Path
-) -> PretrainedTokenizer:
-    settings = dict(loaded.init_kwargs)
-    with tempfile.TemporaryDirectory() as folder:
-        loaded.save_pretrained(folder)
-        files = {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
-    ids = loaded.get_vocab() | getattr(loaded, "lang_token_to_id", {})  # M2M100 omits its tags
-    added = loaded.added_tokens_decoder.values()
-    special = {*loaded.all_special_tokens, *family.find_tags(ids).values()}
-    special |= {token.content for token in added if token.special}
-    if TOKENIZER_FILE not in files and (words := {t.content for t in added} - special):
-        raise DataError(f"{path} has added words, such as {min(words)}, which mtdist cannot read.")
-
-    rows = len(network.get_encoder().embed_tokens.weight), len(network.lm_head.weight)
-    highest = max((index for token, index in ids.items() if token not in special), default=0)
-    # Without its files, transformers makes a tokenizer that holds only the special tokens.
-    if highest >= rows[0] or len(ids) - len(special) < 2:
-        raise DataError(f"{path} lacks its tokenizer's files, or has those of another model.")
-    eos, stated = loaded.eos_token, family.read_directions(config, settings, ids)
-    description = Description(
-        family.name,
-        rows,
-        roles=(loaded.bos_token or eos, loaded.pad_token, eos, loaded.unk_token),
-        special=tuple(sorted(special, key=ids.__getitem__)),
-        stated_directions=tuple(stated),
-    )
-    listed = [LanguagePair(*pair) for pair in settings.get(DIRECTIONS_KEY, ())]
-    pairs = tuple(listed or filter(all, stated))
-    return PretrainedTokenizer(description, open_vocabulary(files, description.special), pairs)
+def _list_token_matrices(network: Any) -> list[tuple[Any, Side]]:
+    """Return the modules that have a row for each token. The source's come first."""
+    encoder = getattr(network.base_model, "encoder", None)
+    sources = getattr(encoder, "embed_tokens", None), network.get_input_embeddings()
+    targets = network.get_decoder().embed_tokens, network.get_output_embeddings()
+    by_side = zip(SIDES, (sources, targets), strict=True)
+    return [(module, side) for side, modules in by_side for module in modules if module]
 
 
 def _describe(network: Any, config: Values, path: Path, license_name: str | None) -> PretrainedSpec:
     stored_names = {parameter: name for name, parameter in network.named_parameters()}
     aliases = network.named_parameters(remove_duplicate=False)
     ties = {name: stored_names[p] for name, p in aliases if name != stored_names[p]}
-    source_matrices = network.get_input_embeddings(), network.get_encoder().embed_tokens
-    target_matrices = network.get_decoder().embed_tokens, network.lm_head
-    sides: dict[str, Side] = {stored_names[m.weight]: "source" for m in source_matrices}
-    sides |= {stored_names[module.weight]: "target" for module in target_matrices}
+    sides = {stored_names[module.weight]: side for module, side in _list_token_matrices(network)}
 
     search = network.generation_config
     ids = {key: i for key in _ID_KEYS if (i := getattr(network.config, key, None)) is not None}
     generation = {k: v for k, v in (ids | search.to_diff_dict()).items() if not k.startswith("_")}
-    if "decoder_start_token_id" not in generation:
+    if network.config.is_encoder_decoder and "decoder_start_token_id" not in generation:
         raise DataError(f"{path} names no decoder_start_token_id in its config.json.")
     # Old models keep their search in config.json, where transformers now refuses it.
     outdated = vars(search).keys() - {*_ID_KEYS, "transformers_version"}
     config = {key: v for key, v in config.items() if key not in outdated and key[0] != "_"}
-    # A file may leave these to the library's defaults.
-    needed = {"vocab_size", "max_position_embeddings", *DROPOUT_KEYS}
-    config |= {key: v for key, v in vars(network.config).items() if key in needed}
+    config |= {key: v for key, v in vars(network.config).items() if key in _NEEDED_KEYS}
     config = {key: v for key, v in config.items() if key != "torch_dtype"} | {"dtype": "float32"}
     return PretrainedSpec(
         str(path), is_hub_name(path), license_name, config, generation, ties, sides

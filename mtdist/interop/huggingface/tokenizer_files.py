@@ -10,7 +10,7 @@ from mtdist.interop.export_tokenizer import (
     list_distinct_symbols,
     write_subword_files,
 )
-from mtdist.interop.huggingface.reader import DIRECTIONS_KEY
+from mtdist.interop.huggingface.tokenizer_reader import DIRECTIONS_KEY
 from mtdist.text.subwords.bpe import WORD_END, BpeCodes
 from mtdist.text.subwords.marks import CONTINUATION
 from mtdist.text.subwords.sentencepiece import SentencePieceModel

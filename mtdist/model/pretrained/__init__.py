@@ -1,1 +1,1 @@
-"""This package runs transformers' own encoder-decoders under mtdist's engine."""
+"""This package runs transformers' own networks under mtdist's engine."""

@@ -1,7 +1,7 @@
 """This module swaps the steps of a transformers network that are slow or inexact for mtdist's."""
 
 from collections.abc import Callable
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -19,13 +19,22 @@ from mtdist.model.cpu.norms import apply_layer_norm, normalize
 ATTENTION = "mtdist"
 """The name under which transformers knows `_attend`."""
 
+_MAX_SHORT_LENGTH = 256  # beyond this, the matrix of scores would outgrow a CPU's cache
+
 
 def replace_kernels(network: Any) -> None:
     """Give the network's modules other `forward` methods, which compute the same functions."""
     for name, module in network.named_modules():
         may_overflow = name.rpartition(".")[2] in (network._keep_in_fp32_modules or ())
         if kernel := _project_without_overflow if may_overflow else _choose_kernel(module):
-            module.forward = partial(kernel, module)
+            # Unlike a partial, a method lets all layers share one compilation.
+            module.forward = MethodType(kernel, module)
+
+
+def get_embedding_scale(module: nn.Module) -> float:
+    """Return the factor on an embedding's rows. Gemma also keeps it as a tensor."""
+    scale: float = getattr(module, "scalar_embed_scale", 0) or getattr(module, "embed_scale", 1)
+    return scale
 
 
 def _choose_kernel(module: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
@@ -51,7 +60,7 @@ def _normalize_rms(module: Any, x: Tensor) -> Tensor:
 
 def _embed(module: nn.Embedding, ids: Tensor) -> Tensor:
     rows = look_up_rows(module.weight, ids, module.padding_idx)
-    return rows if (scale := getattr(module, "embed_scale", 1)) == 1 else rows * scale
+    return rows if (scale := get_embedding_scale(module)) == 1 else rows * scale
 
 
 def _project_without_overflow(module: nn.Linear, x: Tensor) -> Tensor:
@@ -77,7 +86,8 @@ def _attend(
         by_sentence = query[:, :, 0].unflatten(0, (len(key), -1)).transpose(1, 2)
         context, _ = _attend(module, by_sentence, key, value, mask, dropout, scaling, **extras)
         return context.flatten(0, 1)[:, None], None
-    if not (is_eager_cpu(query) and module.training):
+    is_fused_better = key.size(2) > _MAX_SHORT_LENGTH and not dropout and position_bias is None
+    if is_fused_better or not (is_eager_cpu(query) and module.training):
         return sdpa_attention_forward(module, query, key, value, mask, dropout, scaling, **extras)
     scores = query @ key.mT
     if scaling != 1:

@@ -11,17 +11,25 @@ from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mtdist.config.sections.model import ModelConfig
-from mtdist.model.pretrained.kernels import ATTENTION, replace_kernels
+from mtdist.model.pretrained.kernels import replace_kernels
 from mtdist.model.pretrained.spec import (
+    AUTO_CLASSES,
     DROPOUT_KEYS,
     LORA_ALPHA,
     OUTPUT_BIAS,
     PretrainedSpec,
     require_library,
 )
+from mtdist.text.pretrained.families.family import Architecture
 
 
-def build_network(spec: PretrainedSpec, options: ModelConfig, weights: Mapping[str, Tensor]) -> Any:
+def build_network(
+    spec: PretrainedSpec,
+    architecture: Architecture,
+    attention: str,
+    options: ModelConfig,
+    weights: Mapping[str, Tensor],
+) -> Any:
     """Return the network, whose parameters are `weights` themselves and not copies.
 
     Nothing is drawn at random, except for adapters that `weights` lack.
@@ -31,8 +39,8 @@ def build_network(spec: PretrainedSpec, options: ModelConfig, weights: Mapping[s
     # Sharded ranks exchange weights layer by layer, so no rank may skip one.
     config.update({key: 0.0 for key in vars(config) if key.endswith("layerdrop")})
     with no_init_weights():  # the memory of these empty weights is never touched
-        network = transformers.AutoModelForSeq2SeqLM.from_config(
-            config, dtype=torch.float32, attn_implementation=ATTENTION
+        network = getattr(transformers, AUTO_CLASSES[architecture]).from_config(
+            config, dtype=torch.float32, attn_implementation=attention
         )
     _assign_weights(network, spec, weights)
     replace_kernels(network)
@@ -42,7 +50,7 @@ def build_network(spec: PretrainedSpec, options: ModelConfig, weights: Mapping[s
 
 
 def list_layers(network: nn.Module) -> list[nn.Module]:
-    """Return the layers of the encoder, and then those of the decoder."""
+    """Return the layers of any encoder, and then those of the decoder."""
     return [m for m in network.modules() if isinstance(m, GradientCheckpointingLayer)]
 
 

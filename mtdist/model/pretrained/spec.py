@@ -7,6 +7,8 @@ from pydantic import ConfigDict
 
 from mtdist.config.options import Values
 from mtdist.errors import ConfigError
+from mtdist.text.pretrained.families.family import Architecture
+from mtdist.text.pretrained.tokenizer import PretrainedTokenizer
 from mtdist.text.tokenizer import Side
 
 LORA_ALPHA = 32
@@ -20,6 +22,13 @@ DROPOUT_KEYS = {
     "activation_dropout": "activation_dropout",
 }
 """The option of mtdist that sets each of these keys of a `config.json`."""
+
+AUTO_CLASSES: dict[Architecture, str] = {
+    "encoder-decoder": "AutoModelForSeq2SeqLM",
+    "decoder-only": "AutoModelForCausalLM",
+    "speech": "AutoModelForSpeechSeq2Seq",
+}
+"""The class of transformers that builds each kind of network."""
 
 _OLDEST_VERSIONS = {"transformers": (5, 27), "peft": (0, 22)}
 
@@ -51,10 +60,14 @@ class PretrainedSpec:
     runs: int = 0
     """The number of runs that have fine-tuned the base model, each from the result of the last."""
 
-    @property
-    def max_positions(self) -> int | None:
-        """The most tokens that a side may have, or None if positions are relative."""
-        return self.config.get("max_position_embeddings")
+    def list_banned_ids(self, tokenizer: PretrainedTokenizer) -> list[int]:
+        """Return the tokens that a search must not write.
+
+        The base's own list counts only until it is fine-tuned, since a corpus may need them.
+        """
+        own = () if self.runs else self.generation.get("suppress_tokens") or ()
+        banned = {*own, *tokenizer.family.list_banned_ids()}
+        return sorted(index for index in banned if 0 <= index < tokenizer.target_size)
 
     def list_options(self) -> list[str]:
         """Return the names of the model options that apply to this model."""

@@ -27,6 +27,14 @@ class JsonVocabulary(Vocabulary):
         ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
         return ids
 
+    def split_markup(self, text: str) -> list[int]:
+        """Return the ids of a prompt, in which special tokens are what they spell."""
+        self._backend.encode_special_tokens = False
+        try:
+            return self.split(text, "source")
+        finally:
+            self._backend.encode_special_tokens = True
+
     def join(self, ids: Sequence[int], side: Side) -> str:
         return str(self._backend.decode(ids)).strip()
 
@@ -69,6 +77,11 @@ class JsonVocabulary(Vocabulary):
                 piece[0] = _UNWRITABLE * (piece[0] in special) + piece[0]
             for added in content["added_tokens"]:
                 added["content"] = _UNWRITABLE * (added["content"] in special) + added["content"]
+        else:  # a BPE model could reach one by its merges
+            merges = content["model"]["merges"]
+            merges[:] = [pair for pair in merges if "".join(pair) not in special]
+        for added in content["added_tokens"]:
+            added["special"] |= added["content"] in special
         content |= {"post_processor": None, "truncation": None, "padding": None}
         backend = tokenizers.Tokenizer.from_str(json.dumps(content))
         backend.encode_special_tokens = True

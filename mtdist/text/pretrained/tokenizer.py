@@ -8,16 +8,27 @@ from functools import cached_property
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from mtdist.config.options import find_non_defaults, to_flag
+from mtdist.config.sections.prompt import PromptConfig
 from mtdist.config.sections.tokenizer import TokenizerConfig
 from mtdist.errors import ConfigError, DataError
 from mtdist.text.pretrained.families import FAMILIES
 from mtdist.text.pretrained.families.family import Family
 from mtdist.text.pretrained.json_vocabulary import TOKENIZER_FILE, JsonVocabulary
+from mtdist.text.pretrained.prompt import Prompt
 from mtdist.text.pretrained.spm_vocabulary import SpmVocabulary
 from mtdist.text.pretrained.vocabulary import Vocabulary
-from mtdist.text.tokenizer import SIDES, LanguagePair, Side, SpecialIds, Tokenizer
+from mtdist.text.tokenizer import (
+    AUDIO,
+    SIDES,
+    LanguagePair,
+    Side,
+    SourceFrame,
+    SpecialIds,
+    Tokenizer,
+)
 
 DESCRIPTION_FILE = "description.json"
+SPEECH_NEEDS_WHISPER = f"-s {AUDIO} needs a speech model, such as openai/whisper-small."
 
 _FAMILIES_BY_NAME = {family.name: family for family in FAMILIES}
 
@@ -39,6 +50,10 @@ class Description:
     added: tuple[str, ...] = ()
     """The tokens that fine-tuning has added to those of the public model."""
     reads_paragraphs: bool = False
+    prompt: Prompt | None = None
+    """What a decoder-only model is asked with."""
+    spoken_lang: str | None = None
+    """The language of the clips, if a speech model was told it."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +69,9 @@ class PretrainedTokenizer(Tokenizer):
 
     @cached_property
     def family(self) -> Family:
-        family_type = _FAMILIES_BY_NAME[self.description.family]
-        return family_type(self.vocabulary, self.description.stated_directions, self.pairs)
+        own = self.description
+        settings = own.stated_directions, self.pairs, own.prompt, own.spoken_lang
+        return _FAMILIES_BY_NAME[own.family](self.vocabulary, *settings)
 
     @property
     def language_pairs(self) -> tuple[LanguagePair, ...]:
@@ -85,6 +101,10 @@ class PretrainedTokenizer(Tokenizer):
     def get_source_prefix(self, languages: LanguagePair) -> list[int]:
         return self._look_up(self.family.make_prefixes(languages).source, "source")
 
+    def get_source_frame(self, languages: LanguagePair) -> SourceFrame:
+        suffix = self._look_up(self.family.make_source_suffix(languages), "source")
+        return SourceFrame(self.get_source_prefix(languages), suffix)
+
     def get_target_prefix(self, languages: LanguagePair) -> list[int]:
         return self._look_up(self.family.make_prefixes(languages).target, "target")
 
@@ -92,7 +112,7 @@ class PretrainedTokenizer(Tokenizer):
         """Return a sentence as text. As in transformers, an unknown token is left out."""
         tokens, special = self.vocabulary.tokens[side], self._special
         ordinary = [i for i in ids if i < len(tokens) and tokens[i] not in special]
-        return self.vocabulary.join(ordinary, side)
+        return self.family.join(ordinary, side)
 
     def format_tokens(self, ids: Iterable[int], *, side: Side = "target") -> str:
         return " ".join(self._tokens[side][i] for i in ids if i != self.special_ids.eos)
@@ -102,6 +122,17 @@ class PretrainedTokenizer(Tokenizer):
             flag = to_flag(next(iter(given)))
             raise ConfigError(f"A pretrained model has its own tokenizer. Drop {flag}.")
         return self
+
+    def with_prompt(self, config: PromptConfig) -> "PretrainedTokenizer":
+        own = self.description
+        if config.prompt and own.prompt:
+            own = replace(own, prompt=replace(own.prompt, instruction=config.prompt))
+            config = replace(config, prompt=None)
+        if config.spoken_lang and self.family.architecture == "speech":
+            own = replace(own, spoken_lang=config.spoken_lang)
+            config = replace(config, spoken_lang=None)
+        super().with_prompt(config)  # which refuses what is left
+        return self if own == self.description else replace(self, description=own)
 
     def with_languages(self, language_pairs: Sequence[LanguagePair]) -> "PretrainedTokenizer":
         return replace(self, pairs=tuple(language_pairs))
@@ -155,8 +186,19 @@ class PretrainedTokenizer(Tokenizer):
                 )
         direction = LanguagePair(sources[0], targets[0])
         if direction not in self.pairs:
+            self.require_same_medium(direction)
             self.family.require_known(direction)
         return direction
+
+    def require_same_medium(self, languages: LanguagePair) -> None:
+        """Refuse text for a speech model, and speech for any other."""
+        if self.family.architecture != "speech" and languages.is_speech:
+            raise ConfigError(SPEECH_NEEDS_WHISPER)
+        if self.family.architecture == "speech" and not languages.is_speech:
+            raise ConfigError(
+                f"{self.family.name} reads speech, so give -s {AUDIO}. To say that it is spoken in "
+                f"{languages.source}, add --spoken-lang {languages.source}."
+            )
 
     def require_same_ids(self, data: Tokenizer, checkpoint: object) -> None:
         if not isinstance(data, PretrainedTokenizer):
@@ -172,12 +214,12 @@ class PretrainedTokenizer(Tokenizer):
         return {"tokenizer": f"{self.source_size} tokens, checksum {checksum:08x}"}
 
     def to_files(self) -> dict[str, bytes]:
-        description = TypeAdapter(Description).dump_json(self.description)
+        description = TypeAdapter(Description).dump_json(self.description, exclude_none=True)
         return {**self.vocabulary.files, DESCRIPTION_FILE: description}
 
     def _encode(self, sentences: Sequence[str], side: Side) -> list[list[int]]:
         eos = self.special_ids.eos
-        return [[*self.vocabulary.split(sentence, side), eos] for sentence in sentences]
+        return [[*self.family.split(sentence, side), eos] for sentence in sentences]
 
     def _look_up(self, tokens: Iterable[str], side: Side) -> list[int]:
         return [self.vocabulary.ids[side][token] for token in tokens]

@@ -4,12 +4,15 @@ Spans are marked first, so that no cut falls inside one. Then a line is split in
 is folded if it is in capitals, and one that is too long for the model is halved until it fits.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import regex
 
+from mtdist.audio.clips import Clip
 from mtdist.config.sections.decoding import SearchConfig
+from mtdist.errors import ConfigError
 from mtdist.text.raw.case import CaseFolder, FoldedText, write_capitals
 from mtdist.text.raw.foreign_names import NameFinder
 from mtdist.text.raw.placeholders import (
@@ -26,6 +29,7 @@ from mtdist.text.tokenizer import LanguagePair, Tokenizer
 _SHORT_SENTENCE_TOKENS = 50
 _TARGET_TOKENS_PER_SOURCE_TOKEN = 1.25
 _MAX_NAME_LETTERS = 25
+_MIN_TEXT_TOKENS = 2
 
 _LANGUAGE_TAG = regex.compile(r"<2[\w-]+>|>>[\w-]+<<|__[a-z]{2,3}(?:[_-]\w+)?__")
 _BRACKETED = regex.compile(r"<.+>|\[.+\]")
@@ -38,8 +42,8 @@ class Segment:
     """A segment is the part of a line that the model translates at once: as a rule, a sentence."""
 
     marked: MarkedText
-    source: list[int]
-    """The ids that the model reads, with any tag. There are none if the text needs no model."""
+    source: list[int] | Clip
+    """What the model reads, with any tag or prompt. It is empty if the text needs no model."""
     tag: str = ""
     """The tag that the user put before the line, and a space."""
     may_split: bool = False
@@ -49,8 +53,40 @@ class Segment:
     is_raw: bool = True
 
 
-class LineSegmenter:
-    """A segmenter prepares lines for one model and one direction. It does no search.
+class Segmenter(ABC):
+    """A segmenter prepares lines for one model and one direction. It does no search."""
+
+    def __init__(self, tokenizer: Tokenizer, languages: LanguagePair) -> None:
+        self._tokenizer, self._languages = tokenizer.with_direction(languages), languages
+        self.frame = tokenizer.get_source_frame(languages)
+        self.target_prefix = tokenizer.get_target_prefix(languages)
+
+    def segment(self, lines: Iterable[str]) -> "SegmentedLines":
+        """Return the segments of these lines."""
+        return SegmentedLines(self, [self.segment_line(line) for line in lines])
+
+    @abstractmethod
+    def segment_line(self, line: str) -> list[Segment]:
+        """Return the segments of one line."""
+
+    @abstractmethod
+    def shorten(self, segment: Segment) -> list[Segment]:
+        """Return the parts of a segment whose translation was cut, or none if it is short."""
+
+    @abstractmethod
+    def decode(self, segment: Segment, ids: Iterable[int] = ()) -> str:
+        """Return the translation of a segment, from the model's output for it."""
+
+    def is_unreadable(self, segment: Segment) -> bool:
+        """Return whether a segment holds something that the model cannot read."""
+        return False
+
+    def _decode_raw(self, ids: Iterable[int]) -> str:
+        return _BROKEN_BYTES.sub("", self._tokenizer.decode(ids)).strip()
+
+
+class LineSegmenter(Segmenter):
+    """This segmenter cuts lines of text into sentences.
 
     A segment has at most `max_tokens`, unless `splits` is off or its line is not raw text.
     """
@@ -58,10 +94,8 @@ class LineSegmenter:
     def __init__(
         self, tokenizer: Tokenizer, languages: LanguagePair, max_tokens: int, splits: bool = True
     ) -> None:
-        self._tokenizer, self._languages = tokenizer.with_direction(languages), languages
+        super().__init__(tokenizer, languages)
         self._max_tokens, self._splits = max_tokens, splits
-        self._prefix = tokenizer.get_source_prefix(languages)
-        self.target_prefix = tokenizer.get_target_prefix(languages)
         self._symbols = frozenset(tokenizer.list_tokens("source"))
         self._copies_spans = has_placeholders(tokenizer)
         self._names = NameFinder(tokenizer, languages.source)
@@ -70,12 +104,7 @@ class LineSegmenter:
             {mark: plain for mark, plain in _PLAIN_PUNCTUATION.items() if mark not in self._symbols}
         )
 
-    def segment(self, lines: Iterable[str]) -> "SegmentedLines":
-        """Return the segments of these lines."""
-        return SegmentedLines(self, [self.segment_line(line) for line in lines])
-
     def segment_line(self, line: str) -> list[Segment]:
-        """Return the segments of one line."""
         if not (line and self._tokenizer.is_raw_text(line)):
             return [Segment(MarkedText(line), self._encode(line), is_raw=False)]
         tag, text = self._take_tag(line)
@@ -86,20 +115,16 @@ class LineSegmenter:
         return [segment for sentence in sentences for segment in self._fit(sentence, tag)]
 
     def shorten(self, segment: Segment) -> list[Segment]:
-        """Return the parts of a segment whose translation was cut, or none if it is short."""
-        if not segment.may_split or len(segment.source) <= _SHORT_SENTENCE_TOKENS:
-            return []
-        return self._halve(segment)
+        is_long = len(segment.source) > _SHORT_SENTENCE_TOKENS + self.frame.size
+        return self._halve(segment) if segment.may_split and is_long else []
 
     def decode(self, segment: Segment, ids: Iterable[int] = ()) -> str:
-        """Return the translation of a segment, from the model's output for it."""
         marked, (before, after) = segment.marked, segment.edges
         if not segment.source:
             return (before + marked.unmark() * self._copies_spans + after).strip()
-        text = self._tokenizer.decode(ids)
         if not segment.is_raw:
-            return text
-        text = _BROKEN_BYTES.sub("", text).strip()
+            return self._tokenizer.decode(ids)
+        text = self._decode_raw(ids)
         if segment.is_in_capitals:
             kept = PLACEHOLDERS if self._copies_spans else marked.spans
             text = write_capitals(text, self._languages.target, kept)
@@ -109,6 +134,7 @@ class LineSegmenter:
 
     def is_unreadable(self, segment: Segment) -> bool:
         """Return whether a segment has unknown tokens, or more foreign text than a name."""
+        assert isinstance(segment.source, list)
         copied = [c for span in segment.marked.spans for c in span if not c.isascii()]
         has_foreign_text = sum(map(str.isalpha, copied)) > _MAX_NAME_LETTERS
         return has_foreign_text or self._tokenizer.special_ids.unk in segment.source
@@ -120,7 +146,7 @@ class LineSegmenter:
             or (word in self._symbols and word not in PLACEHOLDERS and _BRACKETED.fullmatch(word))
             or self._tokenizer.is_whole_word(word)
         )
-        return (f"{word} ", rest) if is_tag and rest and not self._prefix else ("", line)
+        return (f"{word} ", rest) if is_tag and rest and not self.frame.size else ("", line)
 
     def _fit(self, marked: MarkedText, tag: str) -> list[Segment]:
         segment = self._make_segment(marked, tag)
@@ -165,19 +191,19 @@ class LineSegmenter:
 
     def _encode(self, text: str) -> list[int]:
         (ids,) = self._tokenizer.encode([text])
-        return self._prefix + ids if len(ids) > 1 else []
+        return self.frame.wrap(ids) if len(ids) > 1 else []
 
 
 @dataclass(frozen=True)
 class SegmentedLines:
     """This class holds a model's input for some lines, and makes lines of its output."""
 
-    segmenter: LineSegmenter
+    segmenter: Segmenter
     lines: list[list[Segment]]
 
     @property
-    def sources(self) -> list[list[int]]:
-        """The ids of every segment that needs the model."""
+    def sources(self) -> list[list[int] | Clip]:
+        """The source of every segment that needs the model."""
         return [segment.source for line in self.lines for segment in line if segment.source]
 
     def join(self, outputs: Sequence[Sequence[int]]) -> list[str]:
@@ -190,11 +216,19 @@ class SegmentedLines:
 
 
 def compute_segment_limit(
-    search: SearchConfig, max_source_positions: int, max_target_positions: int
+    search: SearchConfig, max_source_positions: int, max_target_positions: int, frame_size: int = 0
 ) -> int:
-    """Return the most tokens in a source that the model can read, and has room to translate."""
+    """Return the most tokens in a source that the model can read, and has room to translate.
+
+    They include the `frame_size` tokens of its tags or its prompt.
+    """
+    if frame_size and frame_size + _MIN_TEXT_TOKENS > max_source_positions:
+        raise ConfigError(
+            f"The prompt takes {frame_size} tokens, and leaves too few of the "
+            f"{max_source_positions} that a source may have (--max-source-positions)."
+        )
     room = max_target_positions / _TARGET_TOKENS_PER_SOURCE_TOKEN
     if search.max_len_a < 1:  # otherwise the length limit grows with the source
         allowed = search.max_len_b / (_TARGET_TOKENS_PER_SOURCE_TOKEN - search.max_len_a)
         room = min(room, max(allowed, _SHORT_SENTENCE_TOKENS))
-    return min(max_source_positions, int(room))
+    return min(max_source_positions, frame_size + int(room))

@@ -5,32 +5,32 @@ import logging
 import math
 import operator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 
+from mtdist.audio.clips import CLIP_POSITIONS
 from mtdist.checkpoint.names import has_last_checkpoint
 from mtdist.cluster.placement import Placement
 from mtdist.config.choices.data import choose_data_options, count_held_out_pairs
 from mtdist.config.choices.facts import CorpusSize, Hardware
 from mtdist.config.choices.pretrained import choose_finetuning_options
+from mtdist.config.choices.speech import choose_speech_options
 from mtdist.config.choices.stored import keep_stored_choices
 from mtdist.config.choices.training import choose_training_options
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import Values, build, collect_options, to_flag
 from mtdist.config.sections.corpora import CorporaConfig
-from mtdist.config.sections.model import LORA_NEEDS_PRETRAINED
 from mtdist.config.sections.tokenizer import SubwordConfig
 from mtdist.data.mixture import compute_repeats
 from mtdist.data.prepared.preparer import PreparedData, Preparer
 from mtdist.data.process_pool import call_in_worker, count_cores
 from mtdist.errors import ConfigError, DataError
-from mtdist.model.pretrained.spec import PretrainedSpec
 from mtdist.terminal import enable_progress_bars
 from mtdist.text.pretrained.tokenizer import PretrainedTokenizer
 from mtdist.text.raw.placeholders import has_placeholders
-from mtdist.text.tokenizer import LanguagePair, Tokenizer
+from mtdist.text.tokenizer import Tokenizer
 from mtdist.training.from_text.node_config import apply_choices, get_given_options
-from mtdist.training.from_text.pretrained import extend_tokenizer, require_applicable_options
+from mtdist.training.from_text.pretrained import collect_advice, extend_tokenizer
+from mtdist.training.from_text.requirements import StartingModel, require_suitable_model
 from mtdist.training.from_text.starting_tokenizer import (
     adopt_directions,
     adopt_subwords,
@@ -45,32 +45,13 @@ _FLOPS_PER_CORE, _FLOPS_PER_GPU = 6e10, 1e13
 _NOISY_PAIR_LENGTH = 1.35  # in lengths of a clean pair
 
 
-@dataclass(frozen=True)
-class StartingModel:
-    """A run that resumes or fine-tunes takes these facts from a checkpoint."""
-
-    path: Path
-    model: Values
-    pretrained: PretrainedSpec | None
-    is_new_run: bool
-    """Whether --finetune-from-model names it, so that a pretrained model may gain tokens."""
-    options: Values
-    """The options of the checkpoint's run if this run continues it, and otherwise empty."""
-    language_pairs: list[LanguagePair]
-    tokenizer_files: dict[str, bytes]
-
-
 def prepare_run(config: TrainConfig, placement: Placement, gpus: int) -> TrainConfig:
     """Read, clean and tokenize the text, and return a config with every choice made."""
     given, shows_progress = get_given_options(config), not config.log.progress.no_progress_bar
     with enable_progress_bars(wanted=shows_progress):
         start = _read_starting_model(config)
-    if pretrained := start and start.pretrained:
-        require_applicable_options(pretrained, given)
-    elif config.text.add_languages:
-        raise ConfigError("--add-languages is for a pretrained model. Others need no such flag.")
-    elif config.model.lora_rank and (start or not config.restore.finetune_from_model):
-        raise ConfigError(LORA_NEEDS_PRETRAINED)
+    pretrained = start.pretrained if start else None
+    require_suitable_model(config, start)
     earlier = start.options if start else {}
     stored = keep_stored_choices(earlier.get("choices") or {}, given, earlier)
     with enable_progress_bars(wanted=shows_progress), ExitStack() as stack:
@@ -80,7 +61,7 @@ def prepare_run(config: TrainConfig, placement: Placement, gpus: int) -> TrainCo
         size = CorpusSize(
             pairs, survey.characters, survey.alphabet, survey.has_spaces, len(language_pairs)
         )
-        tokenizer = _adopt_tokenizer(start, preparer, given) if start else None
+        tokenizer = _adopt_tokenizer(start, preparer, config) if start else None
         choices = _choose_data(size, given, tokenizer) | stored
         data = preparer.prepare(build(CorporaConfig, choices | given), tokenizer)
         if start and tokenizer:
@@ -90,12 +71,12 @@ def prepare_run(config: TrainConfig, placement: Placement, gpus: int) -> TrainCo
             data = preparer.prepare(build(CorporaConfig, choices | given), tokenizer)
         log_data(preparer.text, data)
 
-    size = _count_tokens(size, data, choices | given)
+    size = _count_tokens(size, data, tokenizer, choices | given)
     hardware = _estimate_hardware(placement, gpus)
     if start and pretrained and isinstance(tokenizer, PretrainedTokenizer):
-        family = tokenizer.family
-        advice = family.choose_learning_rate(pretrained.config), family.label_smoothing
-        choices |= choose_finetuning_options(size, hardware, choices | given, start.model, *advice)
+        choose = choose_speech_options if language_pairs[0].is_speech else choose_finetuning_options
+        advice = collect_advice(pretrained, tokenizer)
+        choices |= choose(size, hardware, choices | given, start.model, advice)
     else:
         choices |= _choose_training(size, hardware, choices | given, start)
     log_choices(choices, is_resumed=bool(stored))
@@ -129,10 +110,19 @@ def _needs_held_out_pairs(data: PreparedData, given: Values, pairs: int) -> bool
     return True
 
 
-def _count_tokens(size: CorpusSize, data: PreparedData, options: Values) -> CorpusSize:
-    """Return `size` with the target tokens of the corpora, and of an epoch that mixes them."""
-    counts, weights = data.ids.parts, [part.weight for part in data.manifest.training]
-    tokens = [count.target_tokens for count in counts]
+def _count_tokens(
+    size: CorpusSize, data: PreparedData, tokenizer: Tokenizer | None, options: Values
+) -> CorpusSize:
+    """Return `size` with the tokens of the corpora, and of an epoch that mixes them.
+
+    A batch counts a pair's longer side. That is taken to be the target, unless the clip or the
+    prompt alone is longer.
+    """
+    counts, parts = data.ids.parts, data.manifest.training
+    weights, languages = [part.weight for part in parts], parts[0].languages
+    shortest = tokenizer.get_source_frame(languages).size if tokenizer else 0
+    shortest = CLIP_POSITIONS if languages.is_speech else shortest
+    tokens = [max(count.target_tokens, shortest * count.pairs) for count in counts]
     repeats = compute_repeats([c.pairs for c in counts], weights, options["sampling_temperature"])
     with_noise = 1 + _NOISY_PAIR_LENGTH * options["noise_share"]
     per_epoch = with_noise * sum(map(operator.mul, tokens, repeats))
@@ -175,8 +165,9 @@ def _read_starting_model(config: TrainConfig) -> StartingModel | None:
     return StartingModel(**fields) if fields else None
 
 
-def _adopt_tokenizer(start: StartingModel, preparer: Preparer, given: Values) -> Tokenizer:
+def _adopt_tokenizer(start: StartingModel, preparer: Preparer, config: TrainConfig) -> Tokenizer:
     """Return the checkpoint's tokenizer for the languages of this run."""
+    given = get_given_options(config)
     spm_files = [Path(path) for path in given.get("spm_model") or ()]
     for name, option in collect_options(SubwordConfig).items():
         harmless = (None, option.field.default, start.options.get(name))
@@ -185,7 +176,7 @@ def _adopt_tokenizer(start: StartingModel, preparer: Preparer, given: Values) ->
                 f"{to_flag(name)} is for a new vocabulary, but this run takes that of {start.path}."
                 " Drop the flag, or start from scratch in another --save-dir."
             )
-    tokenizer = Tokenizer.from_files(start.language_pairs, start.tokenizer_files, start.path)
+    tokenizer = start.tokenizer.with_prompt(config.text.prompting)
     origin, is_continued = start.path, bool(start.options)
     if isinstance(tokenizer, PretrainedTokenizer):
         added = given.get("add_languages") or ()

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 from itertools import combinations
 from pathlib import Path
 
-from mtdist.config.options import Values, collect_options, to_flag
-from mtdist.config.sections.model import ModelConfig
+from mtdist.config.choices.pretrained import Advice
 from mtdist.data.prepared.preparer import Preparer
 from mtdist.data.prepared.survey import CleanedCorpus
 from mtdist.errors import ConfigError, DataError
 from mtdist.logs import escape_controls
-from mtdist.model.pretrained.spec import PretrainedSpec, require_library
-from mtdist.text.pretrained.language_codes import UnknownLanguageError
+from mtdist.model.pretrained.spec import PretrainedSpec
+from mtdist.text.pretrained.language_codes import UnknownLanguageError, is_same_language
+from mtdist.text.pretrained.prompt import TEXT
 from mtdist.text.pretrained.tokenizer import PretrainedTokenizer
 from mtdist.text.tokenizer import SIDES, LanguagePair
 
@@ -26,16 +26,16 @@ _MIN_OCCURRENCES, _MAX_NEW_CHARACTERS = 5, 4000
 _CHARACTERS_SHOWN = 20
 
 
-def require_applicable_options(spec: PretrainedSpec, given: Values) -> None:
-    """Refuse the flags that would change a pretrained model's shape or its tokenizer."""
-    fixed = {*collect_options(ModelConfig), "spm_model"} - set(spec.list_options())
-    if wrong := sorted(fixed & given.keys()):
-        raise ConfigError(f"{to_flag(wrong[0])} does not apply to {spec.name}. Drop the flag.")
-    for name in ("max_source_positions", "max_target_positions"):
-        if spec.max_positions and given.get(name, 0) > spec.max_positions:
-            raise ConfigError(f"{to_flag(name)} is at most {spec.max_positions} for {spec.name}.")
-    if given.get("lora_rank"):
-        require_library("peft")
+def collect_advice(spec: PretrainedSpec, tokenizer: PretrainedTokenizer) -> Advice:
+    """Return what the choices need to know about the model and its task."""
+    family, spoken = tokenizer.family, tokenizer.description.spoken_lang
+    targets = (pair.target for pair in tokenizer.language_pairs)
+    return Advice(
+        family.choose_learning_rate(spec.config),
+        family.label_smoothing,
+        family.choose_micro_batch(spec.config),
+        translates_speech=not all(is_same_language(code, spoken or code) for code in targets),
+    )
 
 
 def extend_tokenizer(
@@ -82,8 +82,11 @@ def _add_languages(tokenizer: PretrainedTokenizer, added: Sequence[str]) -> Pret
 def _require_distinct_targets(tokenizer: PretrainedTokenizer) -> None:
     """Refuse two target languages that the model would be asked for in the same way."""
     for first, second in combinations(tokenizer.language_pairs, 2):
-        prefixes = [tokenizer.family.make_prefixes(pair) for pair in (first, second)]
-        if first.source == second.source and prefixes[0] == prefixes[1]:
+        asked = [
+            (tokenizer.get_source_frame(pair), tokenizer.get_target_prefix(pair))
+            for pair in (first, second)
+        ]
+        if first.source == second.source and asked[0] == asked[1]:
             finding = f"The model has one code for both {first.target} and {second.target}."
             raise UnknownLanguageError(second.target, finding)
 
@@ -126,6 +129,9 @@ def _show(characters: Sequence[str]) -> str:
 
 
 def _log_prefixes(tokenizer: PretrainedTokenizer, languages: LanguagePair) -> None:
+    if prompt := tokenizer.family.render_prompt(languages):
+        logger.info("%s: the prompt is %r", languages, TEXT.join(prompt))
+        return
     prefixes = tokenizer.family.make_prefixes(languages)
     source, target = ("".join(tokens).replace("▁", " ").strip() for tokens in prefixes)
     parts = [

@@ -134,7 +134,7 @@ def _format_path(path: Path) -> str:
 
 
 def _describe(stats: Stats, prefix: str, noun: str) -> str:
-    metrics = [m for m in ("bleu", "chrf", "loss") if prefix + m in stats]
+    metrics = [m for m in (*METRIC_NAMES, "loss") if prefix + m in stats]
     values = ", ".join(f"{METRIC_NAMES.get(m, m)} {stats[prefix + m]:.2f}" for m in metrics)
     lines = stats.get(f"{prefix}lines")
     return f"{values} on {lines:,.0f} {noun}" if lines else f"no {noun}"

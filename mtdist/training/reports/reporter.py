@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _DECIMALS = {
     **dict.fromkeys(("train_wall", "wall"), 0),
     **dict.fromkeys(("wps", "wpb", "bsz", "clip"), 1),
-    **dict.fromkeys(("ppl", "ups", "bleu", "chrf"), 2),
+    **dict.fromkeys(("ppl", "ups", "bleu", "chrf", "wer", "cer"), 2),
     **dict.fromkeys(("loss", "nll_loss", "gnorm"), 3),
 }
 
@@ -126,7 +126,9 @@ class Reporter:
 def log_summary(tag: str, counters: Mapping[str, int], stats: Stats, log_format: str) -> None:
     """Log the line that ends an epoch (`tag` is "train") or the validation of the split `tag`."""
     # mtdist's own fields go last, so that fairseq's keep their places.
-    order = sorted(stats, key=lambda name: name.startswith(("chrf", "lines", ALL_LINES)))
+    order = sorted(
+        stats, key=lambda name: name.startswith(("chrf", "wer", "cer", "lines", ALL_LINES))
+    )
     shown = _format_stats({name: stats[name] for name in order})
     if log_format == "json":
         line = json.dumps({**counters, **{f"{tag}_{name}": value for name, value in shown.items()}})

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-METRIC_NAMES = {"bleu": "BLEU", "chrf": "chrF"}
+METRIC_NAMES = {"bleu": "BLEU", "chrf": "chrF", "wer": "WER", "cer": "CER"}
 
 
 @dataclass(frozen=True)

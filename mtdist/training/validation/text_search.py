@@ -11,11 +11,12 @@ import torch
 from mtdist.cluster.worker.group import Group
 from mtdist.config.sections.decoding import DECODING_TOKENS, SearchConfig
 from mtdist.data.batching import BatchLimits, batch_by_length
-from mtdist.data.corpus import Indices, ParallelCorpus, SentencesInMemory
+from mtdist.data.corpus import Indices, ParallelCorpus, Sentences
 from mtdist.decoding.beam_search import beam_search, compute_length_limit
 from mtdist.decoding.fairseq_order import batch_lines, draw_order
+from mtdist.decoding.sources import fit_sources, make_segmenter
 from mtdist.model.protocol import TranslationModel
-from mtdist.text.raw.segments import LineSegmenter, Segment, SegmentedLines, compute_segment_limit
+from mtdist.text.raw.segments import Segment, SegmentedLines, Segmenter
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
 from mtdist.training.out_of_memory import restart_if_out_of_memory
 from mtdist.training.validation.validator import map_over_ranks
@@ -29,7 +30,7 @@ _Output = tuple[list[int], bool]
 class _Batch(NamedTuple):
     """This tuple names the segments that are searched together."""
 
-    sources: SentencesInMemory
+    sources: Sentences
     indices: Indices
     width: int
     """The source length from which the limit on the translations' length follows."""
@@ -52,10 +53,11 @@ class TextSearch:
     ) -> list[str]:
         """Return one translation for each line. Every rank must call this."""
         segmented, found = self._segment(model, lines, languages), dict[Segment, list[int]]()
-        tags = segmented.segmenter.target_prefix
         while pending := [s for s in _list_segments(segmented) if s not in found]:
             parts = {}
-            for index, (ids, is_cut) in self._search_all(model, pending, tags).items():
+            for index, (ids, is_cut) in self._search_all(
+                model, pending, segmented.segmenter
+            ).items():
                 found[segment := pending[index]] = ids
                 parts[segment] = segmented.segmenter.shorten(segment) if is_cut else []
             # A long segment whose translation reached the length limit goes again, in parts.
@@ -74,9 +76,7 @@ class TextSearch:
         batches = [
             batch
             for segmented in (self._segment(model, *text) for text in texts)
-            for batch in self._make_batches(
-                model, segmented.sources, segmented.segmenter.target_prefix
-            )
+            for batch in self._make_batches(model, _list_segments(segmented), segmented.segmenter)
         ]
         if not batches:
             return 0.0
@@ -93,21 +93,24 @@ class TextSearch:
         self, model: TranslationModel, lines: Sequence[str], languages: LanguagePair
     ) -> SegmentedLines:
         positions = model.max_source_positions, model.max_target_positions
-        limit = compute_segment_limit(self.config, *positions)
-        segmenter = LineSegmenter(self.tokenizer, languages, limit, splits=self.splits_sentences)
+        segmenter = make_segmenter(
+            self.tokenizer, languages, self.config, positions, splits=self.splits_sentences
+        )
         segmented = segmenter.segment(lines)
         self.heartbeat()
         return segmented
 
     def _make_batches(
-        self, model: TranslationModel, encoded: list[list[int]], tags: list[int]
+        self, model: TranslationModel, segments: list[Segment], segmenter: Segmenter
     ) -> list[_Batch]:
         """Return the batches of `translate`, in slices that fit the limits of validation.
 
         With --max-len-a a batch decides how long its translations may be, so the two must agree.
         """
-        limit = model.max_source_positions
-        sources = SentencesInMemory([ids[:-1][: limit - 1] + ids[-1:] for ids in encoded])
+        whole_sources, tags = [segment.source for segment in segments], segmenter.target_prefix
+        sources = fit_sources(
+            whole_sources, model.max_source_positions, len(segmenter.frame.suffix)
+        )
         order = draw_order(len(sources), _ORDER_SEED)
         return [
             _Batch(sources, whole[part], int(sources.lengths[whole].max()), tags)
@@ -116,10 +119,10 @@ class TextSearch:
         ]
 
     def _search_all(
-        self, model: TranslationModel, segments: list[Segment], tags: list[int]
+        self, model: TranslationModel, segments: list[Segment], segmenter: Segmenter
     ) -> dict[int, _Output]:
         """Return the output for each segment, by its index."""
-        batches = self._make_batches(model, [segment.source for segment in segments], tags)
+        batches = self._make_batches(model, segments, segmenter)
         by_batch = map_over_ranks(self.group, model, partial(self._search, model), batches)
         return {
             index: output

@@ -18,6 +18,7 @@ from mtdist.data.batching import BatchLimits, find_fitting_pairs
 from mtdist.data.corpus import Indices, ParallelCorpus
 from mtdist.logs import escape_controls
 from mtdist.metrics.bleu_tokenizers import is_installed, require_installed
+from mtdist.metrics.error_rates import compute_error_rates
 from mtdist.metrics.scorers import BleuScorer, ChrfScorer, choose_tokenizer
 from mtdist.model.protocol import TranslationModel
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
@@ -90,7 +91,7 @@ class TextValidator:
     def score(
         self, model: TranslationModel, corpus: ParallelCorpus, search: TextSearch | None
     ) -> Scores:
-        """Return the losses, and with a `search` also BLEU and chrF. Every rank must call this."""
+        """Return the losses, and with a `search` the other scores. Every rank must call this."""
         assert corpus.text
         fitting = find_fitting_pairs(corpus, model.max_source_positions, model.max_target_positions)
         is_seen, by_name = corpus.text.is_seen, {}
@@ -154,6 +155,8 @@ class TextValidator:
             sides = [[side[i] for i in chosen] for side in (hypotheses, direction.references)]
             bleu = BleuScorer(tokenizer=self._choose_tokenizer(direction))
             stats |= {"bleu": bleu.score(*sides).score, "chrf": ChrfScorer().score(*sides).score}
+            if direction.languages.is_speech:
+                stats |= compute_error_rates(*sides)
             self._heartbeat()
         return stats | {"lines": len(chosen)}
 

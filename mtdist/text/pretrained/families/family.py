@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from mtdist.config.options import Values
 from mtdist.errors import ConfigError
@@ -15,8 +15,11 @@ from mtdist.text.pretrained.language_codes import (
     name_language,
     name_variety,
 )
+from mtdist.text.pretrained.prompt import Prompt, PromptText
 from mtdist.text.pretrained.vocabulary import Vocabulary
-from mtdist.text.tokenizer import LanguagePair, Side
+from mtdist.text.tokenizer import LanguagePair, Side, SpecialIds
+
+Architecture = Literal["encoder-decoder", "decoder-only", "speech"]
 
 
 class Prefixes(NamedTuple):
@@ -31,6 +34,11 @@ class Family:
     """A family turns a direction into the tags or the prompt that ask one model for it."""
 
     name: ClassVar[str]
+    architecture: ClassVar[Architecture] = "encoder-decoder"
+    # Blenderbot's class holds some of mtdist's own exports.
+    model_types: ClassVar[tuple[str, ...]] = (
+        *("marian", "m2m_100", "mbart", "bart", "t5", "mt5", "blenderbot"),
+    )
     tokenizer_classes: ClassVar[tuple[str, ...]]
     learning_rate: ClassVar[float] = 5e-5
     """Adam's peak rate for fine-tuning all weights."""
@@ -48,16 +56,34 @@ class Family:
     """The directions that the model's own files name. An empty code stands for any language."""
     trained: Sequence[LanguagePair]
     """The directions that the model is used for, such as those of its fine-tuning."""
+    prompt: Prompt | None = None
+    spoken_lang: str | None = None
 
     @classmethod
-    def claims(cls, tokenizer_class: str, tokens: Iterable[str]) -> bool:
-        """Return whether a tokenizer is of this family."""
-        return tokenizer_class in cls.tokenizer_classes
+    def claims(cls, model_type: str, tokenizer_class: str, tokens: Iterable[str]) -> bool:
+        """Return whether a model with this tokenizer is of this family."""
+        return model_type in cls.model_types and tokenizer_class in cls.tokenizer_classes
+
+    @classmethod
+    def count_max_positions(cls, config: Values) -> tuple[int, int] | None:
+        """Return the most tokens in a source and in a target, or None if there is no limit."""
+        limit = config.get("max_position_embeddings")
+        return (limit, limit) if limit else None
+
+    @classmethod
+    def find_special(cls, added: Iterable[str]) -> set[str]:
+        """Return those of a tokenizer's added tokens that are special, but not marked so."""
+        return set()
 
     @classmethod
     def choose_learning_rate(cls, config: Values) -> float:
         """Return the rate for the model that this `config.json` describes."""
         return cls.learning_rate
+
+    @classmethod
+    def choose_micro_batch(cls, config: Values) -> int:
+        """Return the --max-tokens with which the family's usual models fit on a small card."""
+        return 1024
 
     @classmethod
     def find_tags(cls, tokens: Iterable[str]) -> dict[str, str]:
@@ -79,6 +105,30 @@ class Family:
         """
         return Prefixes([self.find_tag(languages.source)], [self.find_tag(languages.target)])
 
+    def render_prompt(self, languages: LanguagePair) -> PromptText | None:
+        """Return the text around a source, if the model is asked by a prompt that can change."""
+        return None
+
+    def make_source_suffix(self, languages: LanguagePair) -> Sequence[str]:
+        """Return the tokens that go after a source, before its end-of-sentence token."""
+        return ()
+
+    def split(self, text: str, side: Side) -> list[int]:
+        """Return the ids of a source or a target, with nothing before or after them."""
+        return self.vocabulary.split(text, side)
+
+    def join(self, ids: Sequence[int], side: Side) -> str:
+        """Return the sentence that ordinary tokens spell."""
+        return self.vocabulary.join(ids, side)
+
+    def list_stop_ids(self) -> list[int]:
+        """Return the tokens that a search takes for the end of the sentence."""
+        return []
+
+    def list_banned_ids(self) -> list[int]:
+        """Return the tokens that a search must not write."""
+        return []
+
     def require_known(self, languages: LanguagePair) -> None:
         """Refuse to translate in a direction for which the model would write another language."""
         self.make_prefixes(languages)
@@ -97,6 +147,18 @@ class Family:
         `added` holds the tokens that the public model lacks, which a class may refuse as codes.
         """
         return {}
+
+    def describe_search(
+        self, languages: LanguagePair, ids: SpecialIds, max_target_positions: int
+    ) -> Values:
+        """Return the entries of `generation_config.json` for whole sentences in a direction.
+
+        None removes an entry. The length includes the token that starts the decoder.
+        """
+        tags = self.make_prefixes(languages).target
+        tag = self.vocabulary.ids["target"][tags[0]] if tags else None
+        length = 1 + max_target_positions
+        return {"max_length": length, "forced_eos_token_id": ids.eos, "forced_bos_token_id": tag}
 
     @cached_property
     def tags(self) -> dict[str, str]:
@@ -122,10 +184,17 @@ class Family:
 
     def _split_prompt(self, languages: LanguagePair) -> list[str]:
         """Return the tokens of T5's instruction to translate."""
+        prompt = "translate {} to {}:".format(*self._name_languages(languages))
+        return self._name_tokens(self.vocabulary.split(prompt, "source"))
+
+    def _name_languages(self, languages: LanguagePair) -> tuple[str, str]:
+        """Return the languages' English names, which tell the trained targets apart."""
         source, target = (name_language(code) or code for code in languages)
         if sum(name_language(code) == target for code in {t for _, t in self.trained}) > 1:
             target = name_variety(languages.target)
-        ids = self.vocabulary.split(f"translate {source} to {target}:", "source")
+        return source, target
+
+    def _name_tokens(self, ids: Iterable[int]) -> list[str]:
         return [self.vocabulary.tokens["source"][index] for index in ids]
 
 

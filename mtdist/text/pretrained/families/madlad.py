@@ -20,8 +20,8 @@ class Madlad(Family):
     tagged_sides = ("target",)
 
     @classmethod
-    def claims(cls, tokenizer_class: str, tokens: Iterable[str]) -> bool:
-        return super().claims(tokenizer_class, tokens) and bool(cls.find_tags(tokens))
+    def claims(cls, model_type: str, tokenizer_class: str, tokens: Iterable[str]) -> bool:
+        return super().claims(model_type, tokenizer_class, tokens) and bool(cls.find_tags(tokens))
 
     def make_prefixes(self, languages: LanguagePair) -> Prefixes:
         tag = self.find_tag(languages.target)

@@ -1,0 +1,68 @@
+"""This module turns a user's lines into what a model reads: ids of text, or clips of speech."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mtdist.audio.clips import Clip, split_into_clips
+from mtdist.audio.decoding import require_audio_libraries
+from mtdist.config.sections.decoding import SearchConfig
+from mtdist.data.clips import Clips
+from mtdist.data.corpus import Sentences, SentencesInMemory
+from mtdist.text.raw.segments import LineSegmenter, Segment, Segmenter, compute_segment_limit
+from mtdist.text.raw.spans import MarkedText
+from mtdist.text.tokenizer import LanguagePair, Tokenizer
+
+_SHORT_CLIP_SECONDS = 10  # if the text of such a clip reaches the length limit, the model is stuck
+
+
+class ClipSegmenter(Segmenter):
+    """This segmenter takes each line for the path of an audio file, and cuts that at pauses."""
+
+    def __init__(self, tokenizer: Tokenizer, languages: LanguagePair) -> None:
+        require_audio_libraries()
+        super().__init__(tokenizer, languages)
+
+    def segment_line(self, line: str) -> list[Segment]:
+        clips = split_into_clips(Path(line)) if line else []
+        return [Segment(MarkedText(""), clip) for clip in clips]
+
+    def shorten(self, segment: Segment) -> list[Segment]:
+        clip = segment.source
+        assert isinstance(clip, Clip)
+        if clip.seconds <= _SHORT_CLIP_SECONDS:
+            return []
+        halves = clip.cut_at_pause(clip.seconds / 3, 2 * clip.seconds / 3)
+        return [Segment(segment.marked, half) for half in halves]
+
+    def decode(self, segment: Segment, ids: Iterable[int] = ()) -> str:
+        return self._decode_raw(ids)
+
+
+def make_segmenter(
+    tokenizer: Tokenizer,
+    languages: LanguagePair,
+    search: SearchConfig,
+    max_positions: tuple[int, int],
+    *,
+    splits: bool,
+) -> Segmenter:
+    """Return the segmenter for one direction of a model with these limits on its two sides."""
+    if languages.is_speech:
+        return ClipSegmenter(tokenizer, languages)
+    frame_size = tokenizer.get_source_frame(languages).size
+    limit = compute_segment_limit(search, *max_positions, frame_size)
+    return LineSegmenter(tokenizer, languages, limit, splits)
+
+
+def fit_sources(sources: Sequence[list[int] | Clip], limit: int, suffix_size: int) -> Sentences:
+    """Return the sources of some segments, with at most `limit` ids in each that is text.
+
+    A source loses the end of its text, but keeps the prompt's suffix and the end-of-sentence id.
+    """
+    if clips := [source for source in sources if isinstance(source, Clip)]:
+        return Clips.from_list(clips)
+    kept = np.s_[limit - 1 - suffix_size : -1 - suffix_size]
+    texts = (source for source in sources if isinstance(source, list))
+    return SentencesInMemory([np.delete(ids, kept).tolist() for ids in texts])
