@@ -45,7 +45,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/${TORCH_BUILD}
 RUN python3 -m venv --upgrade-deps /opt/mtdist/.venv \
     && pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "torch==$TORCH_VERSION"
 
-ARG EXTRAS=excel,huggingface,parquet,plot,tensorboard
+ARG EXTRAS=excel,huggingface,parquet,plot,speech,tensorboard
 COPY --from=source /opt/mtdist /opt/mtdist
 RUN pip install "/opt/mtdist${EXTRAS:+[$EXTRAS]}" && rm -rf /opt/mtdist/build
 

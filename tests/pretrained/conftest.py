@@ -3,23 +3,14 @@ from functools import cache
 
 import pytest
 
-from tests.support.decoder_only import KINDS, write_tiny_decoder
 from tests.support.pretrained import write_tiny_model
-from tests.support.speech import write_tiny_whisper
 
 
 @pytest.fixture(scope="session")
 def tiny_model(toy_text, tmp_path_factory):
     """Return a function that gives the folder of a family's model. No test may change it."""
     folder = tmp_path_factory.mktemp("pretrained")
-
-    def write(family):
-        if family == "whisper":
-            return write_tiny_whisper(folder / family, toy_text)
-        writer = write_tiny_decoder if family in KINDS else write_tiny_model
-        return writer(family, folder / family, toy_text)
-
-    return cache(write)
+    return cache(lambda family: write_tiny_model(family, folder / family, toy_text))
 
 
 @pytest.fixture(scope="session")

@@ -188,17 +188,22 @@ def test_the_prompt_is_stored_and_every_export_translates_alike(kind, finetune, 
     output = finetune(kind, "--lora-rank", 2, "--prompt", r"In {target_lang}:\n {text}")
     assert r"In German:\n {text}" in output
     path = tmp_path / "run/checkpoint_last.pt"
-    assert read_checkpoint(path).tokenizer.description.prompt.instruction.startswith("In {")
-    expected = Translator(path, **GREEDY).translate(SENTENCES)
-    assert expected != Translator(path, prompt="{text}", **GREEDY).translate(SENTENCES)
+    tokenizer = read_checkpoint(path).tokenizer
+    (source, _), _ = encode(tokenizer, [(SENTENCES[1], "")] * 2)
+    expected = Translator(path, **GREEDY).translate_nbest(SENTENCES, 1)
+    assert expected != Translator(path, prompt="{text}", **GREEDY).translate_nbest(SENTENCES, 1)
 
     for to in ("huggingface", "peft", "ctranslate2"):
         code = run_export(path, to, tmp_path / to).replace("beam_size=5", "beam_size=1")
         names = run_python(code.replace("generate(", "generate(num_beams=1, "))
-        for found, line in zip(names["translate"](SENTENCES), expected, strict=True):
+        prompt = names["split"](SENTENCES[1], "en-de")
+        assert names["tokenizer"].convert_tokens_to_ids(prompt) == source[:-1]
+        for found, (best,) in zip(names["translate"](SENTENCES), expected, strict=True):
             # A random model writes stray bytes, and special tokens at which only mtdist stops.
-            assert "".join(found.replace("\ufffd", "").split())[:8] == "".join(line.split())[:8], to
-    assert Translator(tmp_path / "huggingface", **GREEDY).translate(SENTENCES) == expected
+            start = "".join(best.text.split())[:8]
+            assert "".join(found.replace("\ufffd", "").split()).startswith(start), to
+    reread = Translator(tmp_path / "huggingface", **GREEDY)
+    assert reread.translate_nbest(SENTENCES, 1) == expected
     search = json.loads((tmp_path / "huggingface/generation_config.json").read_text())
     assert search["max_new_tokens"] == 30
     assert not {"do_sample", "temperature"} & search.keys()

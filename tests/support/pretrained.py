@@ -10,6 +10,9 @@ import torch
 import transformers
 from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as NLLB_CODES
 
+from tests.support.decoder_only import KINDS, write_tiny_decoder
+from tests.support.speech import write_tiny_whisper
+
 FAMILIES = (
     "marian",
     "marian-multi",
@@ -34,6 +37,10 @@ _PROMPT = "translate English to German: French"
 
 def write_tiny_model(family, folder, text):
     """Write the model into `folder`. Its subwords are learned from the folder `text`."""
+    if family in KINDS:
+        return write_tiny_decoder(family, folder, text)
+    if family == "whisper":
+        return write_tiny_whisper(folder, text)
     folder.mkdir(parents=True)
     sides = [(text / f"train.{code}").read_text().splitlines() for code in ("en", "xx")]
     lines = [*sides[0], *sides[1], *[_PROMPT] * 5]

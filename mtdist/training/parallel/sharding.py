@@ -122,7 +122,7 @@ class ShardedGradients(Gradients):
 
     def sum_over_ranks(self) -> Tensor:
         # Take the norm by rows first, since one fp32 sum of millions of squares is inexact.
-        norms = torch.cat([torch.atleast_2d(total).norm(dim=1) for total in self.totals])
+        norms = torch.cat([torch.atleast_2d(total).flatten(1).norm(dim=1) for total in self.totals])
         square = norms.double().square().sum().to(self._device)
         self._group.start_all_reduce(square)()
         return square.sqrt()
