@@ -24,6 +24,8 @@ class TextInputs:
     proof: str
     """A hash of the validation and test text too. Without the token, only a node that sends this
     hash gets any file. node0 never sends or logs it."""
+    own_folders: Sequence[Path] = ()
+    """The last of the job's folders, which any node with these inputs has made for itself."""
 
     @property
     def identity(self) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from mtdist.decoding.beam_search import Hypothesis
 from mtdist.decoding.searcher import Searcher, SearchResult, format_numbers
+from mtdist.errors import DataError
 from mtdist.text.raw.segments import Segment, Segmenter
 from mtdist.text.raw.sentences import join_sentences
 
@@ -37,7 +38,14 @@ class LineSearch:
         advance: Callable[[int], None],
     ) -> None:
         self._searcher, self._segmenter, self._advance = searcher, segmenter, advance
-        self._segments = {number: segmenter.segment_line(line) for number, line in lines.items()}
+        self._segments: dict[int, list[Segment]] = {}
+        self._error: DataError | None = None
+        for number, line in lines.items():
+            try:
+                self._segments[number] = segmenter.segment_line(line)
+            except DataError as error:  # which waits until the earlier lines are done
+                self._error = DataError(f"Line {number}: {error}")
+                break
         self._pending: list[tuple[int, Segment]] = []
         self._unfinished = dict.fromkeys(lines, 0)  # how many segments of each line
         self._found: dict[Segment, list[Hypothesis]] = {}
@@ -53,6 +61,8 @@ class LineSearch:
                 next(results)
             yield self._combine(segments, count, sums_scores)
         next(results, None)  # the search logs its warnings when it is exhausted
+        if self._error:
+            raise self._error
 
     def _add_pending(self, number: int, segments: list[Segment]) -> None:
         added = [(number, segment) for segment in segments if segment.source]

@@ -26,6 +26,8 @@ class ClipSegmenter(Segmenter):
 
     def segment_line(self, line: str) -> list[Segment]:
         clips = split_into_clips(Path(line)) if line else []
+        for clip in clips:
+            clip.read()  # so that a damaged file fails by itself, and not with its batch
         return [Segment(MarkedText(""), clip) for clip in clips]
 
     def shorten(self, segment: Segment) -> list[Segment]:

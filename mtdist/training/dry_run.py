@@ -23,6 +23,9 @@ def dry_run(
     config, group, parameters = step.config, connection.group, step.state.parameters
     epoch = step.state.train_state.epoch
     corpus = data.open_corpus(epoch)
+    # Of equally demanding batches the first is taken, which should not be one that is done.
+    done = step.state.train_state.next_micro_batch
+    micro_batches = [*micro_batches[done:], *micro_batches[:done]]
     sizes = [count_padded_tokens(corpus, micro_batch) for micro_batch in micro_batches]
     indices = range(len(micro_batches))
     # Attention's memory grows with the square of the length, and all else with the tokens.

@@ -133,8 +133,7 @@ class Trainer:
         """Log a corpus. For the attempt's first one, also check that its batches fit in memory."""
         self.data.log_corpus(corpus, self._train_state.plan.find_usable_pairs(corpus))
         if self._current_corpus is None:
-            remaining = micro_batches[self._train_state.next_micro_batch :] or micro_batches
-            dry_run(self.step, self.validator, self.data, self.connection, remaining)
+            dry_run(self.step, self.validator, self.data, self.connection, micro_batches)
             if isinstance(self.validator, TextValidator):
                 tokens = sum(int(valid.target.lengths.sum()) for valid in self.data.valid)
                 self._expected_time = ExpectedTime(

@@ -146,6 +146,18 @@ def test_a_translation_ends_wherever_the_model_would_end_its_line(kind, ending, 
     assert tokenizer.decode(tokenizer.encode_targets(["La kato.\nEnglish: A"])[0]) == "La kato."
 
 
+def test_a_token_with_a_line_break_in_it_is_the_last(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("llama"), tmp_path / "model")
+    content = json.loads((folder / "tokenizer.json").read_text())
+    content["model"]["vocab"][".Ċ"] = final = len(content["model"]["vocab"])  # as Llama 3 has
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+    checkpoint = load_checkpoint(folder)
+    model, (sources, _) = checkpoint.build_model(), encode(checkpoint.tokenizer, [("a", "b")])
+    ((best,),) = beam_search(model, sources, SearchConfig(beam=1), prefixes=[[final]])
+    assert best.tokens == [final, model.special_ids.eos]
+    assert checkpoint.tokenizer.decode(best.tokens) == "."
+
+
 def test_rotary_frequencies_stay_exact_in_16_bits(tiny_model):
     model = load_checkpoint(tiny_model("gemma3")).build_model()
     rotary = model.network.model.rotary_emb
@@ -253,6 +265,7 @@ def test_all_layers_share_one_compilation_for_every_batch(kind, finetune, monkey
     [
         ("llama", ("--prompt", "Translate."), "should hold {text} exactly once"),
         ("llama", ("--freeze", "encoder"), "does not suit this model. It takes embeddings."),
+        ("gemma3", ("--precision", "fp16"), "overflows fp16. Pass --precision fp32"),
         ("llama", ("--spoken-lang", "en"), "--spoken-lang is for a speech model"),
         ("llama", ("--max-target-positions", 257), "is at most 256"),
         ("t5", ("--prompt", "{text}"), "--prompt is for a decoder-only model"),

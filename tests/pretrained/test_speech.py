@@ -81,6 +81,7 @@ def test_ids_loss_and_gradients_equal_those_of_transformers(longest, tiny_model,
     [
         ("de", None, "<|de|><|transcribe|>"),
         ("deu_Latn", "en", "<|de|><|transcribe|>"),
+        ("zh_TW", None, "<|zh|><|transcribe|>"),
         ("en", "fr", "<|fr|><|translate|>"),
         ("en", "en-US", "<|en|><|transcribe|>"),
         ("gsw", "de", "<|de|><|transcribe|>"),
@@ -133,6 +134,7 @@ def test_a_run_is_scored_by_error_rates_and_every_export_translates_alike(
     assert "forced_decoder_ids" not in search
     colon = names["processor"].tokenizer.convert_tokens_to_ids(":")
     assert colon not in search["suppress_tokens"], "a corpus may need it"
+    assert max(search["suppress_tokens"]) == search["no_timestamps_token_id"], "long files do"
 
 
 def test_the_spoken_language_is_kept_in_the_export(finetune, table, tmp_path):
@@ -184,6 +186,7 @@ def test_clips_are_decoded_ahead_and_a_resumed_run_reads_no_earlier_one(
     assert sorted(n for n, has_waited in reads if not has_waited) == sorted(set().union(*wanted))
     finetune(*flags, "--max-update", 3)
     reads.clear()
+    monkeypatch.delattr("mtdist.data.prepared.clip_store._check_clip")
     finetune(*flags, "--max-update", 4)
     assert {name for name, _ in reads} == wanted[3]
     assert_same_state(tmp_path / "run", tmp_path / "whole")
@@ -210,9 +213,11 @@ def test_translate_reads_paths_and_takes_a_long_file_in_parts(
     )
     translator = Translator(tiny_model("whisper"), t="de", beam=2, max_len_b=2)
     short = translator.translate(paths[:1])[0]
-    lines = f"{paths[0]}\n\nlong.flac\n".encode()
+    (tmp_path / "cut.wav").write_bytes(paths[0].read_bytes()[:-999])
+    lines = f"{paths[0]}\n\nlong.flac\ncut.wav\n{paths[0]}".encode()
     flags = ("-t", "de", "--beam", 2, "--max-len-b", 2)
-    result = processes.mtdist("translate", tiny_model("whisper"), *flags, stdin=lines).finish()
+    result = processes.mtdist("translate", tiny_model("whisper"), *flags, stdin=lines).finish(3)
+    assert "Line 4: The clip 'cut.wav' is damaged (it is cut off)." in result.stderr
     first, empty, long = result.stdout.split("\n")[:-1]
     assert (first, empty) == (short, "")
     assert len(long) > 2 * len(short)
@@ -234,6 +239,7 @@ def test_evaluate_adds_error_rates(tiny_model, table):
         ("whisper", ("-s", "en"), "give -s audio. To say that it is spoken in en, add --spoken-l"),
         ("whisper", ("--max-tokens", 1000), "--max-tokens must be at least 1500"),
         ("whisper", ("--prompt", "{text}"), "--prompt is for a decoder-only model"),
+        ("whisper", ("--noise-share", 0.1), "--noise-share changes the text of sources"),
         ("t5", (), "-s audio needs a speech model"),
         (None, (), "-s audio needs a speech model"),
     ],

@@ -48,7 +48,7 @@ def test_nodes_compare_their_clips_and_send_none_that_both_have(start_node, trai
     clip.write_bytes((tmp_path / "data0/clips/3.wav").read_bytes())
     node1, alone = start_node(1), train_alone()
     finish([node1, node0])
-    assert "16 of 16 files are cached" in node1.output
+    assert "of 16 files" not in node1.output
     assert_same_state(tmp_path / "node0", tmp_path / "node1")
     assert_close_state(tmp_path / "node0", alone)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -55,7 +56,9 @@ class JoinServer:
             if isinstance(request, JoinRequest):
                 await self._serve_join(request, join_data, channel)
             else:
-                await self._send_job(join_data, channel)
+                own = len(join_data.inputs.own_folders) if join_data.inputs else 0
+                lacking = join_data.folders[: len(join_data.folders) - own]
+                await self._send_job(replace(join_data, folders=lacking), channel)
         except ClusterError as error:
             channel.send(Exit(exit_code=error.exit_code, reason=str(error)))
             raise
@@ -96,10 +99,13 @@ class JoinServer:
             end = start + _FILES_PER_LISTING
             channel.send(Listing(files=files[start:end], has_more=end < len(files)))
         sizes = {file.name: file.size for file in files}
+        if is_long := len(files) > _FILES_PER_LISTING:
+            logger.info("sending %s what it lacks of %d files", channel.peer_host, len(files))
         while isinstance(fetch := await channel.expect(Fetch, Fetched), Fetch):
             if fetch.name not in paths:
                 raise ClusterError(f"{fetch.name} is not one of the run's files.")
-            logger.info("sending %s to %s", fetch.name, channel.peer_host)
+            if not is_long:
+                logger.info("sending %s to %s", fetch.name, channel.peer_host)
             with paths[fetch.name].open("rb") as file:
                 # The joining node expects exactly the listed size, and would misread any excess.
                 while (data := file.read(MAX_CHUNK_BYTES)) and file.tell() <= sizes[fetch.name]:

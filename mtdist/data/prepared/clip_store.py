@@ -7,12 +7,11 @@ the comparison between nodes all follow a clip's content, and not its path.
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from mtdist.audio.clips import MAX_SECONDS, compute_checksum
 from mtdist.audio.decoding import (
@@ -31,9 +30,7 @@ from mtdist.terminal import show_progress_bar
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-_LEFT_OUT_FILE = "left_out.jsonl"
+_CHECKSUMS_FILE, _LEFT_OUT_FILE = "checksums.json", "left_out.jsonl"
 _BLOCK_FILES, _NAMES_SHOWN = 64, 3
 _TOLERATED_SECONDS = MAX_SECONDS + 0.1  # an MP3 encoder pads a clip of exactly the limit
 
@@ -51,15 +48,12 @@ class ClipStore:
         require_audio_libraries()
         rows = list(corpus.read_rows())
         paths = list(dict.fromkeys(path for _, path, _ in rows if path))
-        checksums = _map_over_files(_hash_clip, paths, f"reading the clips of {corpus.name}")
-        write_faults = partial(_write_faults, paths, f"checking the clips of {corpus.name}")
-        listing = self._cache.get("faults", [paths, checksums], write_faults) / _LEFT_OUT_FILE
-        faults = [*map(json.loads, listing.read_text().splitlines())]
-        _report_faults(corpus, faults, len(paths), listing)
+        check_all = partial(_write_results, paths, f"checking the clips of {corpus.name}")
+        # Hashing all clips again would delay each resume. A clip is verified whenever it is read.
+        folder = self._cache.get("checks", [[path, _stamp(path)] for path in paths], check_all)
+        usable: dict[str, str] = json.loads((folder / _CHECKSUMS_FILE).read_text())
+        _report_faults(corpus, folder / _LEFT_OUT_FILE, len(paths))
 
-        usable = dict(zip(paths, checksums, strict=True))
-        for fault in faults:
-            del usable[fault["path"]]
         self._paths |= {checksum: path for path, checksum in usable.items()}
         usable[""] = ""  # cleaning counts a row without a clip
         kept = [(number, usable[path], text) for number, path, text in rows if path in usable]
@@ -76,30 +70,42 @@ class ClipStore:
         return [self._cache.get("clips", self._paths, write_links)] if self._paths else []
 
 
-def _hash_clip(path: Path) -> str:
-    try:
-        return compute_checksum(read_file(path))
-    except ClipError as error:
-        return error.cause
-
-
-def _find_fault(path: Path) -> dict[str, str] | None:
-    try:
-        if len(decode(path, seconds=MAX_SECONDS + 1)) > _TOLERATED_SECONDS * SAMPLE_RATE:
-            raise ClipError(path, f"longer than {MAX_SECONDS} seconds")
-    except ClipError as error:
-        return {"path": str(path), "cause": error.cause, "message": str(error)}
+def _stamp(path: str) -> tuple[int, int, int] | None:
+    """Return values that change whenever the file does."""
+    with suppress(OSError):
+        status = Path(path).stat()
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return None
 
 
-def _write_faults(paths: Sequence[str], activity: str, folder: Path) -> None:
-    faults = filter(None, _map_over_files(_find_fault, paths, activity))
-    (folder / _LEFT_OUT_FILE).write_text("".join(f"{json.dumps(fault)}\n" for fault in faults))
+def _check_clip(path: str) -> dict[str, str]:
+    """Return the `checksum` of a usable clip, and otherwise the `cause` and a `message`."""
+    try:
+        samples = decode(Path(path), seconds=MAX_SECONDS + 1)
+        if len(samples) > _TOLERATED_SECONDS * SAMPLE_RATE:
+            raise ClipError(Path(path), f"longer than {MAX_SECONDS} seconds")
+        return {"path": path, "checksum": compute_checksum(read_file(Path(path)))}
+    except ClipError as error:
+        return {"path": path, "cause": error.cause, "message": str(error)}
 
 
-def _report_faults(
-    corpus: TextCorpus, faults: Sequence[dict[str, str]], total: int, listing: Path
-) -> None:
+def _write_results(paths: Sequence[str], activity: str, folder: Path) -> None:
+    """Check the clips on all cores."""
+    blocks = (paths[start : start + _BLOCK_FILES] for start in range(0, len(paths), _BLOCK_FILES))
+    by_block = map_in_order(lambda block: [*map(_check_clip, block)], blocks, count_cores())
+    results = []
+    with closing(by_block), show_progress_bar(activity, len(paths)) as advance:
+        for _, found in by_block:
+            results += found
+            advance(len(found))
+    checksums = {result["path"]: result["checksum"] for result in results if "checksum" in result}
+    (folder / _CHECKSUMS_FILE).write_text(json.dumps(checksums))
+    faults = (f"{json.dumps(result)}\n" for result in results if "cause" in result)
+    (folder / _LEFT_OUT_FILE).write_text("".join(faults))
+
+
+def _report_faults(corpus: TextCorpus, listing: Path, total: int) -> None:
+    faults = [*map(json.loads, listing.read_text().splitlines())]
     if faults and len(faults) == total:
         raise DataError(
             f"No clip of {corpus.path} can be used. {faults[0]['message']}\nA path is relative to "
@@ -113,15 +119,3 @@ def _report_faults(
             f"{len(names):,} of the {total:,} clips of {corpus.path} are {cause}, and are left "
             f"out: {quote_cells(names[:_NAMES_SHOWN])}. {listing} lists all."
         )
-
-
-def _map_over_files(function: Callable[[Path], T], paths: Sequence[str], activity: str) -> list[T]:
-    """Apply `function` to each file, on all cores."""
-    blocks = (paths[start : start + _BLOCK_FILES] for start in range(0, len(paths), _BLOCK_FILES))
-    by_block = map_in_order(lambda block: [function(Path(p)) for p in block], blocks, count_cores())
-    results = list[T]()
-    with closing(by_block), show_progress_bar(activity, len(paths)) as advance:
-        for _, found in by_block:
-            results += found
-            advance(len(found))
-    return results

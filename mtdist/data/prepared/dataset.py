@@ -125,8 +125,8 @@ class PreparedDataset(Dataset):
             targets += [tags + ids for ids in self.tokenizer.encode_targets(part.references)]
             parts.append(CorpusPart(judging.name, part.languages, len(part.sources), "text"))
         lines = [line for part in judging.parts for line in part.sources]
-        for folder in self._clip_folders:
-            lines = [os.path.realpath(folder / checksum) for checksum in lines]
+        if self._clip_folders:
+            lines = [os.path.realpath(self._clip_folders[0] / checksum) for checksum in lines]
         text = RawText(lines, [line for part in judging.parts for line in part.references], is_seen)
         sides = self._open_clips(SentencesInMemory(sources)), SentencesInMemory(targets)
         return ParallelCorpus(judging.name, *sides, tuple(parts), judging.name, text)

@@ -73,7 +73,7 @@ class Preparer:
         self._judging_parts: list[tuple[TextCorpus, list[Row]]] = []
         self.valid_files = [self._read_judging_file(entry) for entry in text.valid_file or ()]
         self.test_files = [self._read_judging_file(entry) for entry in text.test_file or ()]
-        self._clip_folders = self._clips.link()
+        self.clip_folders = self._clips.link()
         self.text = TrainingText(corpora, text, self._cache, scratch)
         known = [(c, s.profile) for c, s in zip(corpora, self.text.survey.corpora, strict=True)]
         for corpus, rows in () if text.no_alignment_check else self._judging_parts:
@@ -107,7 +107,7 @@ class Preparer:
         manifest = Manifest(directions, self._parts, valid, test)
         key = [_hash(manifest.to_json()), files]
         folder = self._cache.get("run", key, lambda folder: manifest.write(folder, tokenizer))
-        return PreparedData(ids, manifest, (ids.folder, folder, *self._clip_folders))
+        return PreparedData(ids, manifest, (ids.folder, folder, *self.clip_folders))
 
     def _open(self, entry: CorpusEntry, wanted: list[LanguagePair]) -> list[TextCorpus]:
         return [*map(self._clips.check, open_corpus(entry, wanted, self._config.text.format))]

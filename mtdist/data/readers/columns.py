@@ -88,16 +88,18 @@ def require_text(rows: Iterable[Row], names: Sequence[str], request: Request) ->
 
     `id` and `no` are also the codes of languages, and `source` may say where a text comes from.
     """
-    if request.columns or request.wanted[0].is_speech:
+    if request.columns:
         return
     pairs = [row[1:] for row in islice(rows, HEAD_ROWS) if row[1] and row[2]]
     if len(pairs) < 2:
         return
-    sides = list(zip(*pairs, strict=True))
-    for name, cells, others in zip(names, sides, sides[::-1], strict=True):
-        if _measure_code_share(cells) >= _MIN_CODE_SHARE and _measure_code_share(others) < 0.5:
+    sides, is_speech = list(zip(*pairs, strict=True)), request.wanted[0].is_speech
+    # The paths of clips look like codes, and many clips may well say the same.
+    for name, cells, others in list(zip(names, sides, sides[::-1], strict=True))[is_speech:]:
+        is_beside_text = is_speech or _measure_code_share(others) < 0.5
+        if _measure_code_share(cells) >= _MIN_CODE_SHARE and is_beside_text:
             content = "numbers or codes"
-        elif _MIN_REPEATS * len(set(cells)) <= len(set(others)):
+        elif not is_speech and _MIN_REPEATS * len(set(cells)) <= len(set(others)):
             content = "the same few values"
         else:
             continue

@@ -87,7 +87,10 @@ class PretrainedExport:
         search |= tokenizer.family.describe_search(
             tokenizer.language_pairs[0], tokenizer.special_ids, self._max_length
         )
-        search["suppress_tokens"] = self.spec.list_banned_ids(tokenizer) or None
+        # Whisper's timestamps follow this token, and transformers needs them for long files.
+        last = base.get("no_timestamps_token_id", tokenizer.target_size)
+        banned = [index for index in self.spec.list_banned_ids(tokenizer) if index <= last]
+        search["suppress_tokens"] = banned or None
         return {key: value for key, value in search.items() if value is not None}
 
     @property

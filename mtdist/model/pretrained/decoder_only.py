@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mtdist.config.sections.optimization import ModelPart
+from mtdist.errors import ConfigError
 from mtdist.model.pretrained.model import PretrainedModel, move_arrays, pad_rows, pad_sentences
 from mtdist.model.pretrained.prompt_attention import (
     PROMPT_ATTENTION,
@@ -17,6 +18,7 @@ from mtdist.model.pretrained.prompt_attention import (
     SearchCache,
 )
 from mtdist.model.protocol import IdLists
+from mtdist.text.pretrained.families.llama import Llama
 from mtdist.text.pretrained.tokenizer import PretrainedTokenizer
 
 
@@ -89,9 +91,11 @@ class DecoderOnlyModel(PretrainedModel):
         if hidden is None:
             hidden = self._run(tokens[:, None], cache.find_positions(len(tokens)), cache)[:, 0]
         # Whichever way the model would end its line, the search sees the end of the sentence.
-        scores, (stops,) = self._predict(hidden), move_arrays(tokens.device, self._stop_ids)
-        ends = scores.index_select(1, stops).amax(1)
-        scores.index_fill_(1, stops, -torch.inf)[:, self.special_ids.eos] = ends
+        stops, is_final = move_arrays(tokens.device, self._stop_ids, self._is_final)
+        scores, has_ended = self._predict(hidden), is_final[tokens]
+        ends = scores.index_select(1, stops).amax(1).masked_fill_(has_ended, 0)
+        scores.index_fill_(1, stops, -torch.inf).masked_fill_(has_ended[:, None], -torch.inf)
+        scores[:, self.special_ids.eos] = ends
         return scores
 
     def reorder_cache(
@@ -101,22 +105,28 @@ class DecoderOnlyModel(PretrainedModel):
 
     def _set_up(self, tokenizer: PretrainedTokenizer) -> None:
         self.decoder_start_id = self.special_ids.bos  # which it never reads
-        stops = np.array(tokenizer.family.list_stop_ids())
-        self._stop_ids = stops[stops < tokenizer.target_size]
+        family, ids = tokenizer.family, np.arange(tokenizer.target_size)
+        assert isinstance(family, Llama)
+        self._stop_ids = np.intersect1d(ids, family.list_stop_ids())
+        self._is_final = np.isin(ids, family.list_final_ids())
+        self._overflows_fp16 = family.overflows_fp16(self._spec.config)
         # As buffers, the rotary frequencies would be rounded to 16 bits with the weights.
         rotary = self.network.base_model.rotary_emb
-        self._frequencies = dict(rotary.named_buffers())
-        for name, frequencies in self._frequencies.items():
+        self._frequency_names = [name for name, _ in rotary.named_buffers()]
+        for name in self._frequency_names:
+            frequencies = getattr(rotary, name).clone()
             delattr(rotary, name)
-            setattr(rotary, name, frequencies.clone())
+            setattr(rotary, name, frequencies)
 
     def _compute_hidden(self, batch: PackedBatch) -> Tensor:
         hidden = self._run(batch.tokens[None], batch.positions[None], batch.layout)
         return hidden[0].index_select(0, batch.target_rows)
 
     def _run(self, tokens: Tensor, positions: Tensor, layout: PackedRows | SearchCache) -> Tensor:
+        if self._overflows_fp16 and self._head.weight.dtype == torch.float16:
+            raise ConfigError(f"{self._spec.name} overflows fp16. Pass --precision fp32 or bf16.")
         body = self.network.base_model
-        for name in self._frequencies:
+        for name in self._frequency_names:
             setattr(body.rotary_emb, name, getattr(body.rotary_emb, name).to(tokens.device))
         output = body(input_ids=tokens, position_ids=positions, use_cache=False, layout=layout)
         hidden: Tensor = output.last_hidden_state

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -34,7 +33,7 @@ class PackedRows:
     def attend(self, module: Any, *projections: Tensor, **options: Any) -> Tensor:
         queries, keys, values = map(self._to_grid, projections)
         if self.recorded is not None:
-            self.recorded.append((keys.contiguous(), values.contiguous()))
+            self.recorded.append((keys.contiguous().float(), values.contiguous()))
         if queries.is_cpu:  # where SDPA is far slower in 16 bits
             queries, keys, values = queries.float(), keys.float(), values.float()
         # Padding comes last, so causality hides it without a mask.
@@ -52,7 +51,8 @@ class SearchCache:
     """This layout has one row for each hypothesis, and keeps the keys and values of a search."""
 
     prompts: list[KeysAndValues]
-    """Each layer's keys and values, as [sentences, heads, length, width]."""
+    """Each layer's keys and values, as [sentences, heads, length, width]. All keys are in fp32,
+    since some models have scores that 16 bits would spoil."""
     is_padding: Tensor
     """The mask of the prompts' padding, as [sentences, length]."""
     last_hidden: Tensor | None
@@ -66,7 +66,7 @@ class SearchCache:
         return lengths[:, None].expand(-1, hypotheses // len(lengths)).reshape(-1, 1)
 
     def attend(self, module: Any, *projections: Tensor, scaling: float, dropout: float) -> Tensor:
-        queries, *new = projections
+        queries, new = projections[0].float(), (projections[1].float(), projections[2])
         old = self.written.get(module.layer_idx, [x[:, :, :0] for x in new])
         keys, values = (torch.cat(both, dim=2) for both in zip(old, new, strict=True))
         self.written[module.layer_idx] = keys, values
@@ -77,7 +77,7 @@ class SearchCache:
         to_prompt = self._group_by_sentence(queries) @ prompt_keys.mT
         to_prompt.masked_fill_(self.is_padding[:, None, None], -torch.inf)
         scores = [self._ungroup(to_prompt, len(keys)), queries @ keys.mT]
-        weights = F.softmax(torch.cat(scores, dim=3), 3, dtype=torch.float32).to(values.dtype)
+        weights = torch.cat(scores, dim=3).softmax(3).to(values.dtype)
         on_prompt, on_written = weights.tensor_split([prompt_keys.size(2)], dim=3)
         from_prompt = self._ungroup(self._group_by_sentence(on_prompt) @ prompt_values, len(keys))
         return (from_prompt + on_written @ values).flatten(1, 2)[:, None]

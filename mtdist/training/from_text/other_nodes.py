@@ -105,7 +105,7 @@ def _prepare(
     # node0 made no choice about the checkpoints to keep if a flag there said it.
     unset = RETENTION_OPTIONS - get_given_options(config).keys()
     retention = {name: offer.options.get(name) for name in unset}
-    values = flatten(apply_choices(config, offer.choices or {}, folders))
+    values = flatten(apply_choices(config, offer.choices or {}, [*folders, *inputs.own_folders]))
     return build(TrainConfig, values | retention), inputs
 
 
@@ -141,7 +141,7 @@ def _describe_inputs(config: TrainConfig) -> TextInputs:
     }
     flags = {to_flag(n): str(v) for n, v in get_given_options(config).items() if n in shared}
     proof = _hash([survey.digest, valid, test])
-    return TextInputs(facts | flags, bytes.fromhex(survey.digest), proof)
+    return TextInputs(facts | flags, bytes.fromhex(survey.digest), proof, preparer.clip_folders)
 
 
 def _measure_judging_file(parts: Sequence[tuple[LanguagePair, Sequence[Row]]]) -> tuple[int, str]:

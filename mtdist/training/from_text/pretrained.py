@@ -14,9 +14,10 @@ from mtdist.data.prepared.survey import CleanedCorpus
 from mtdist.errors import ConfigError, DataError
 from mtdist.logs import escape_controls
 from mtdist.model.pretrained.spec import PretrainedSpec
-from mtdist.text.pretrained.language_codes import UnknownLanguageError, is_same_language
+from mtdist.text.pretrained.language_codes import UnknownLanguageError
 from mtdist.text.pretrained.prompt import TEXT
 from mtdist.text.pretrained.tokenizer import PretrainedTokenizer
+from mtdist.text.scripts import normalize_language
 from mtdist.text.tokenizer import SIDES, LanguagePair
 
 logger = logging.getLogger(__name__)
@@ -29,12 +30,12 @@ _CHARACTERS_SHOWN = 20
 def collect_advice(spec: PretrainedSpec, tokenizer: PretrainedTokenizer) -> Advice:
     """Return what the choices need to know about the model and its task."""
     family, spoken = tokenizer.family, tokenizer.description.spoken_lang
-    targets = (pair.target for pair in tokenizer.language_pairs)
+    targets = {normalize_language(pair.target) for pair in tokenizer.language_pairs}
     return Advice(
         family.choose_learning_rate(spec.config),
         family.label_smoothing,
         family.choose_micro_batch(spec.config),
-        translates_speech=not all(is_same_language(code, spoken or code) for code in targets),
+        translates_speech=bool(spoken and targets != {normalize_language(spoken)}),
     )
 
 

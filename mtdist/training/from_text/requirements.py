@@ -42,7 +42,7 @@ def require_suitable_model(config: TrainConfig, start: StartingModel | None) -> 
     directions = [pair for entry in config.corpora for pair in list_wanted_pairs(config, entry)]
     is_speech, given = any(pair.is_speech for pair in directions), get_given_options(config)
     if is_speech:
-        _require_room_for_a_clip(given)
+        _require_options_for_clips(given)
     elif config.validation.selects_by_error_rate:
         raise ConfigError(ERROR_RATE_NEEDS_SPEECH)
     if start and start.pretrained and isinstance(start.tokenizer, PretrainedTokenizer):
@@ -61,7 +61,9 @@ def require_suitable_model(config: TrainConfig, start: StartingModel | None) -> 
             raise ConfigError(f"{to_flag(min(flags))} is for a pretrained model. Drop the flag.")
 
 
-def _require_room_for_a_clip(given: Values) -> None:
+def _require_options_for_clips(given: Values) -> None:
+    if given.get("noise_share"):
+        raise ConfigError("--noise-share changes the text of sources, and speech has none.")
     for name in ("max_tokens", "max_source_positions"):
         if (given.get(name) or CLIP_POSITIONS) < CLIP_POSITIONS:
             raise ConfigError(

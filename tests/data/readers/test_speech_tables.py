@@ -32,6 +32,12 @@ def test_a_table_gives_its_clips_and_their_text(name, tmp_path):
     assert read(tmp_path / name) == [(f"{clips}/a.mp3", '"Ja'), (f"{clips}/b.mp3", "Nein")]
 
 
+def test_a_column_of_ids_is_not_taken_for_indonesian(tmp_path):
+    (path := tmp_path / "metadata.csv").write_text("id,file_name,text\n1,a.mp3,Ya\n2,b.mp3,Tidak\n")
+    with pytest.raises(DataError, match="'id' holds numbers or codes in place of text"):
+        read(path)
+
+
 def test_a_transcript_beside_a_translation_needs_a_choice(tmp_path):
     (path := tmp_path / "covost.tsv").write_text("path\tsentence\ttranslation\na.mp3\tYes\tJa\n")
     with pytest.raises(DataError, match="each of 'sentence', 'translation' may be id"):

@@ -121,10 +121,6 @@ class Family:
         """Return the sentence that ordinary tokens spell."""
         return self.vocabulary.join(ids, side)
 
-    def list_stop_ids(self) -> list[int]:
-        """Return the tokens that a search takes for the end of the sentence."""
-        return []
-
     def list_banned_ids(self) -> list[int]:
         """Return the tokens that a search must not write."""
         return []

@@ -20,7 +20,8 @@ class Llama(Family):
     """Mistral, Qwen and Gemma belong here too, since only their networks differ from Llama's.
 
     The prompt, the source and the target are split apart, so that no text can spell a special
-    token. Each is split as it would be beside the others, so the ids are those of the whole text.
+    token. Each is split as it would be beside the others, so the ids are those of the whole text,
+    unless the tokenizer would join a source's last punctuation with a line break after it.
     """
 
     name = "Llama"
@@ -70,17 +71,25 @@ class Llama(Family):
             raise ConfigError(f"--prompt needs {TARGET_LANG}, to tell the target languages apart.")
 
     def split(self, text: str, side: Side) -> list[int]:
-        return self._split_in_context(self.spaces[side] + text) if text else []
+        return self._split_in_context(self._spaces[side] + text) if text else []
 
     def join(self, ids: Sequence[int], side: Side) -> str:
         return super().join(ids, side).partition(_LINE_END)[0].strip()
 
     def list_stop_ids(self) -> list[int]:
-        """Return the tokens at which a translation ends, since it is one line of plain text."""
-        ids, tokens = self.vocabulary.ids["target"], self.vocabulary.tokens["target"]
-        line_end = tokens[self.vocabulary.split(_LINE_END, "target")[-1]]
-        stops = (*self.vocabulary.special, *(t for t in tokens if t.startswith(line_end)))
-        return sorted({ids[token] for token in stops})
+        """Return the tokens before which a translation ends, as it is one line of plain text."""
+        ids = self.vocabulary.ids["target"]
+        line_ends = (token for token in ids if token.startswith(self._line_end))
+        return sorted({ids[token] for token in (*self.vocabulary.special, *line_ends)})
+
+    def list_final_ids(self) -> list[int]:
+        """Return the tokens after which a translation ends, such as a stop with a line break."""
+        ids = self.vocabulary.ids["target"]
+        return [index for token, index in ids.items() if token.find(self._line_end) > 0]
+
+    @classmethod
+    def overflows_fp16(cls, config: Values) -> bool:
+        return bool(config["model_type"] == "gemma3_text")
 
     def describe_search(
         self, languages: LanguagePair, ids: SpecialIds, max_target_positions: int
@@ -93,7 +102,7 @@ class Llama(Family):
         }
 
     @cached_property
-    def spaces(self) -> dict[Side, str]:
+    def _spaces(self) -> dict[Side, str]:
         """The spaces that the prompt puts before each side. They belong to its first token."""
         parts = zip(SIDES, self._prompt.render(), strict=True)
         return {side: text[len(text.rstrip(" ")) :] for side, text in parts}
@@ -102,6 +111,11 @@ class Llama(Family):
     def _prompt(self) -> Prompt:
         assert self.prompt
         return self.prompt
+
+    @cached_property
+    def _line_end(self) -> str:
+        """A line break as this vocabulary spells it."""
+        return self._name_tokens(self.vocabulary.split(_LINE_END, "target"))[-1]
 
     @cached_property
     def _line_end_size(self) -> int:

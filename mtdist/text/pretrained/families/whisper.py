@@ -7,6 +7,7 @@ from mtdist.config.options import Values
 from mtdist.errors import ConfigError, DataError
 from mtdist.text.pretrained.families.family import Family, Prefixes
 from mtdist.text.pretrained.language_codes import UnknownLanguageError, is_same_language
+from mtdist.text.scripts import normalize_language
 from mtdist.text.tokenizer import AUDIO, LanguagePair, Side, SpecialIds
 
 _ENGLISH, _NO_TIMESTAMPS = "en", "<|notimestamps|>"
@@ -83,9 +84,12 @@ class Whisper(Family):
 
     def _find_code(self, *wanted: str) -> str:
         """Return Whisper's code for the first of these languages that it knows."""
+        errors = []
         for code in wanted:
             try:
-                return self.find_tag(code).strip("<|>")
+                return self.find_tag(normalize_language(code)).strip("<|>")  # zh serves zh-TW too
             except UnknownLanguageError as error:
-                finding = str(error).partition("\n")[0]
-        raise ConfigError(f"{finding}\nName a related language that it knows with --spoken-lang.")
+                errors.append(str(error).partition("\n")[0])
+        raise ConfigError(
+            f"{errors[-1]}\nName a related language that it knows with --spoken-lang."
+        )
