@@ -10,9 +10,11 @@ from torch import Tensor
 from mtdist.config.sections.decoding import SearchConfig
 from mtdist.decoding.ensemble import Ensemble
 from mtdist.decoding.next_token import ban_tokens, sample_tokens
+from mtdist.model.cpu.library import call_kernel, has_kernels
 from mtdist.model.protocol import IdLists, TranslationModel
 
 _TOKEN_GROUPS = 128
+_MAX_KERNEL_BEAM = 32  # the kernel sorts by insertion
 _STEPS_BETWEEN_WAITS = 8
 
 
@@ -158,11 +160,16 @@ def _count_steps_between_waits(device: torch.device) -> int:
 def _pick_best_candidates(log_probabilities: Tensor, beams: _Beams, beam: int, pad: int) -> Tensor:
     """Return each sentence's best `2 * beam` indices into beam x vocabulary, best first.
 
-    At most half of these candidates end the sentence, so a full beam remains. `topk` is slow over
-    a whole vocabulary, so the tokens are split into groups. `topk` first sees each group's
-    maximum, and then the members of the winning groups.
+    At most half of these candidates end the sentence, so a full beam remains. torch's `topk` is
+    slow over a whole vocabulary, so it first sees the maximum of each group of tokens, and then
+    the members of the winning groups.
     """
-    vocabulary = log_probabilities.size(2)
+    sentences, live_beams, vocabulary = log_probabilities.shape
+    if has_kernels(log_probabilities) and beam <= _MAX_KERNEL_BEAM:
+        chosen = torch.empty(sentences, min(2 * beam, live_beams * vocabulary), dtype=torch.int64)
+        tensors = log_probabilities.contiguous(), beams.totals.contiguous(), chosen
+        call_kernel("pick_best", torch.float32, *tensors, *log_probabilities.shape, chosen.size(1))
+        return chosen
     groups = min(_TOKEN_GROUPS, vocabulary)
     whole_rows, rest = log_probabilities.tensor_split([vocabulary - vocabulary % groups], dim=2)
     group_maxima = whole_rows.unflatten(2, (-1, groups)).amax(2)

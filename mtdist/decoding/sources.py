@@ -51,7 +51,7 @@ def make_segmenter(
     splits: bool,
 ) -> Segmenter:
     """Return the segmenter for one direction of a model with these limits on its two sides."""
-    if languages.is_speech:
+    if tokenizer.reads_speech:
         return ClipSegmenter(tokenizer, languages)
     frame_size = tokenizer.get_source_frame(languages).size
     limit = compute_segment_limit(search, *max_positions, frame_size)

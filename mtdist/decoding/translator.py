@@ -88,7 +88,8 @@ class Translator:
                 "Translator(path, beam=N) sets that."
             )
         languages = self._choose_direction(source_lang, target_lang)
-        lines = [*map(clean_sentence, _check_sentences(sentences, takes_paths=languages.is_speech))]
+        checked = _check_sentences(sentences, takes_paths=self._tokenizer.reads_speech)
+        lines = [*map(clean_sentence, checked)]
         return list(self._translate_in_order(lines, languages, n))
 
     def _choose_direction(

@@ -75,6 +75,11 @@ class Tokenizer(ABC):
         """Whether the model was trained on lines of several sentences, and so gets whole lines."""
 
     @property
+    def reads_speech(self) -> bool:
+        """Whether the model's sources are clips, and not text."""
+        return False
+
+    @property
     @abstractmethod
     def special_ids(self) -> SpecialIds:
         """The ids that begin, pad and end a sentence, and the id of an unknown token."""

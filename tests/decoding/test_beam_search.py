@@ -7,11 +7,18 @@ from mtdist.config.sections.decoding import SearchConfig
 from mtdist.decoding.beam_search import _Beams, _pick_best_candidates, beam_search, score_references
 from mtdist.decoding.ensemble import Ensemble
 from mtdist.text.dictionary import EOS, PAD, UNK
+from tests.support.faults.gpu_path import remove_kernels
 from tests.support.like_a_gpu import META, LikeAGpu
 from tests.support.models import random_model, random_sentences
 from tests.support.plain_model import PlainModel
 
 SOURCES = random_sentences(12, seed=1, vocabulary=8)
+
+
+@pytest.fixture(autouse=True, params=["kernels", "torch"])
+def _both_paths(request, monkeypatch):
+    if request.param == "torch":
+        remove_kernels(monkeypatch)
 
 
 @pytest.fixture

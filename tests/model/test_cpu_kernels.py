@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from mtdist.decoding.beam_search import _Beams, _pick_best_candidates
 from mtdist.model.cpu import library
 from mtdist.model.cpu.attention import attend_in_spans, attend_scattered
 from mtdist.model.cpu.dropout import Dropout
@@ -233,3 +234,14 @@ def test_no_result_depends_on_the_number_of_threads():
         y = attend_in_spans((Dropout(0.1)(norm(x)),), spans, spans, 2, 0.1, causal=True)
         outcomes.append([y, *torch.autograd.grad(y, [x, norm.weight], y)])
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("beam", "vocabulary"), [(1, 3), (1, 130), (5, 7), (5, 1000), (32, 257)])
+def test_the_best_candidates_are_those_of_topk(beam, vocabulary):
+    scores, totals = torch.randn(9, beam, vocabulary), torch.randn(9, beam)
+    scores[0, :, 1:] = scores[1] = totals[2, 1:] = -torch.inf  # too few candidates are left
+    scores[3] = scores[3].sort().values  # each displaces the last
+    chosen = _pick_best_candidates(scores, _Beams(None, None, totals), beam, pad=0)
+    sums = (scores + totals[..., None]).flatten(1)
+    assert torch.equal(sums.gather(1, chosen), sums.topk(min(2 * beam, sums.size(1))).values)
+    assert all(len(set(row)) == len(row) for row in chosen.tolist())

@@ -20,6 +20,7 @@ from mtdist.data.readers.columns import (
 )
 from mtdist.data.readers.corpus import HEAD_ROWS, Request, Row
 from mtdist.data.readers.labels import SOURCE, TARGET, find_language, mentions, parse_label
+from mtdist.data.readers.speech import find_speech_columns
 from mtdist.errors import DataError
 from mtdist.text.tokenizer import LanguagePair
 
@@ -140,6 +141,7 @@ def _may_be_header(rows: Sequence[Row], pair: LanguagePair) -> bool:
     """Return whether the first row is partly like a header, as `English` beside `Antwort` is."""
     left, right = cells = rows[0][1:]
     is_named = any(find_language(cells, code) for code in pair) or any(map(_names_side, cells))
+    is_named |= pair.is_speech and any(find_speech_columns(cells, pair.target))
     is_described = any(
         mentions(source, pair.source, SOURCE) and mentions(target, pair.target, TARGET)
         for source, target in ((left, right), (right, left))

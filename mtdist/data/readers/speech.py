@@ -15,8 +15,9 @@ _CLIPS_FOLDER = "clips"  # as in Common Voice
 
 def find_speech_columns(labels: Sequence[str], language: str) -> tuple[list[int], list[int]]:
     """Return the columns that may hold the paths, and those that may hold the text."""
+    names = ["_".join(label.lower().split()) for label in labels]
     # Common Voice's sentence_id would read as "the sentence in Indonesian".
-    names = ["" if label.endswith("_id") else label.strip().lower() for label in labels]
+    names = ["" if name.endswith("_id") else name for name in names]
     paths, texts = (
         [index for index, name in enumerate(names) if name in known]
         for known in (_AUDIO_LABELS, _TEXT_LABELS)

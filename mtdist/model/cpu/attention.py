@@ -38,7 +38,8 @@ def attend_in_spans(
     head_width = sum(x.size(1) for x in projections) // 3 // heads
     sizes = len(key_spans.bounds), heads, head_width
     settings = *sizes, causal, float(dropout), draw_seed(dropout)
-    result: Tensor = _Attend.apply(query_spans, key_spans, settings, *projections)
+    function = _Attend.apply if torch.is_grad_enabled() else _attend  # which is quicker
+    result: Tensor = function(query_spans, key_spans, settings, *projections)
     return result
 
 
@@ -51,15 +52,19 @@ def attend_scattered(queries: Tensor, kv: Tensor, rows: Tensor, heads: int) -> T
     return context
 
 
+def _attend(queries: Spans, keys: Spans, settings: Any, *inputs: Tensor) -> Tensor:
+    context = _allocate(inputs[0], sum(x.size(1) for x in inputs) // 3, queries.end)
+    matrices = *_split_columns(*inputs), Columns(context)
+    call_kernel("attend", context.dtype, *matrices, queries.bounds, keys.bounds, *settings)
+    return context
+
+
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, queries: Spans, keys: Spans, settings: Any, *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(*inputs)
         ctx.arguments, ctx.ends = (queries.bounds, keys.bounds, *settings), (queries.end, keys.end)
-        context = _allocate(inputs[0], sum(x.size(1) for x in inputs) // 3, queries.end)
-        matrices = *_split_columns(*inputs), Columns(context)
-        call_kernel("attend", context.dtype, *matrices, *ctx.arguments)
-        return context
+        return _attend(queries, keys, settings, *inputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -74,7 +79,7 @@ class _Attend(torch.autograd.Function):
 def _split_columns(*projections: Tensor) -> list[Columns]:
     """Return the queries, the keys and the values."""
     width = sum(x.size(1) for x in projections) // 3
-    return [Columns(part) for x in projections for part in x.split(width, dim=1)]
+    return [Columns(x, first) for x in projections for first in range(0, x.size(1), width)]
 
 
 def _allocate(like: Tensor, width: int, end: int) -> Tensor:

@@ -30,9 +30,9 @@ class Columns(ctypes.Structure):
 
     _fields_ = (("data", ctypes.c_void_p), ("stride", ctypes.c_int64))
 
-    def __init__(self, matrix: Tensor) -> None:
+    def __init__(self, matrix: Tensor, first_column: int = 0) -> None:
         assert matrix.stride(1) == 1
-        super().__init__(matrix.data_ptr(), matrix.stride(0))
+        super().__init__(matrix.data_ptr() + first_column * matrix.itemsize, matrix.stride(0))
         self._matrix = matrix  # so that it outlives the call
 
 

@@ -34,7 +34,14 @@ def apply_layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
 def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     """Apply layer norm with the C++ kernel, or RMS norm if there is no bias."""
     assert all(v is None or (v.shape, v.dtype) == (x.shape[-1:], x.dtype) for v in (weight, bias))
-    result: Tensor = _Normalize.apply(x.contiguous(), weight, bias, float(eps))
+    function = _Normalize.apply if torch.is_grad_enabled() else _normalize  # which is quicker
+    result: Tensor = function(x.contiguous(), weight, bias, float(eps))
+    return result
+
+
+def _normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    result, width = torch.empty_like(x), x.size(-1)
+    call_kernel("normalize", x.dtype, x, weight, bias, result, x.numel() // width, width, eps)
     return result
 
 
@@ -43,9 +50,7 @@ class _Normalize(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.has_bias, ctx.eps = bias is not None, eps
-        result, rows = torch.empty_like(x), x.numel() // len(weight)
-        call_kernel("normalize", x.dtype, x, weight, bias, result, rows, len(weight), eps)
-        return result
+        return _normalize(x, weight, bias, eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,5 +1,7 @@
 """This module computes multi-head attention, over whole sentences or over a KV cache."""
 
+from functools import lru_cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -111,14 +113,19 @@ class CrossAttention(_Attention):
         """Attend from [hypotheses, width]. A sentence's hypotheses share its keys and values."""
         queries, beam = self.q_proj(x), len(x) // len(source.padding_bias)
         if source.spans:
-            starts = torch.arange(0, len(x), beam)
-            beams = Spans(torch.stack([starts, torch.full_like(starts, beam)], dim=1), len(x))
+            beams = _make_beam_spans(len(x), beam)
             context = self._attend_in_spans(queries, kv, queries=beams, keys=source.spans)
         else:
             grid = queries.unflatten(0, (-1, beam))
             context = self._attend_on_grid(grid, kv, padding_bias=source.padding_bias).flatten(0, 1)
         result: Tensor = self.out_proj(context)
         return result
+
+
+@lru_cache(maxsize=1)  # all layers of a step ask for the same
+def _make_beam_spans(hypotheses: int, beam: int) -> Spans:
+    starts = torch.arange(0, hypotheses, beam)
+    return Spans(torch.stack([starts, torch.full_like(starts, beam)], dim=1), hypotheses)
 
 
 def _make_fused_projection(in_width: int, width: int, count: int, gain: float) -> Linear:

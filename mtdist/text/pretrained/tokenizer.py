@@ -81,6 +81,10 @@ class PretrainedTokenizer(Tokenizer):
     def reads_paragraphs(self) -> bool:
         return self.description.reads_paragraphs
 
+    @property
+    def reads_speech(self) -> bool:
+        return self.family.architecture == "speech"
+
     @cached_property
     def special_ids(self) -> SpecialIds:
         return SpecialIds(*self._look_up(self.description.roles, "source"))
@@ -128,7 +132,7 @@ class PretrainedTokenizer(Tokenizer):
         if config.prompt and own.prompt:
             own = replace(own, prompt=replace(own.prompt, instruction=config.prompt))
             config = replace(config, prompt=None)
-        if config.spoken_lang and self.family.architecture == "speech":
+        if config.spoken_lang and self.reads_speech:
             own = replace(own, spoken_lang=config.spoken_lang)
             config = replace(config, spoken_lang=None)
         super().with_prompt(config)  # which refuses what is left
@@ -192,9 +196,9 @@ class PretrainedTokenizer(Tokenizer):
 
     def require_same_medium(self, languages: LanguagePair) -> None:
         """Refuse text for a speech model, and speech for any other."""
-        if self.family.architecture != "speech" and languages.is_speech:
+        if languages.is_speech and not self.reads_speech:
             raise ConfigError(SPEECH_NEEDS_WHISPER)
-        if self.family.architecture == "speech" and not languages.is_speech:
+        if self.reads_speech and not languages.is_speech:
             raise ConfigError(
                 f"{self.family.name} reads speech, so give -s {AUDIO}. To say that it is spoken in "
                 f"{languages.source}, add --spoken-lang {languages.source}."
