@@ -225,6 +225,11 @@ def test_translate_reads_paths_and_takes_a_long_file_in_parts(
         translator.translate(["no.wav"])
 
 
+def test_a_validation_set_of_text_is_refused(finetune, corpus):
+    entry = json.dumps([{"path": str(corpus), "source": "en", "target": "de"}])
+    assert "Whisper reads speech" in finetune("--valid-file", entry, exit_code=2)
+
+
 def test_evaluate_adds_error_rates(tiny_model, table):
     table.write_text("".join(table.read_text().splitlines(keepends=True)[:5]))
     systems = {"given": ["Null!", "ein", *WORDS[2:]], "model": tiny_model("whisper")}

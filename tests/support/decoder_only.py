@@ -26,6 +26,7 @@ class Kind(NamedTuple):
 
 _CHAT = ("<|start|>user\n", "<|end|>\n", "<|start|>model\n", "<|end|>\n")
 _ENDS_TURN, _LLAMA2 = {"eos": "<|end|>", "pad": "<|end|>"}, {"bos": "<s>", "unk": "<unk>"}
+_UNTIED = {"tie_word_embeddings": False}  # a tied random model would only repeat its last token
 KINDS = {
     "llama": Kind("llama", True, _CHAT, _ENDS_TURN, {"tie_word_embeddings": True}),
     "plain": Kind("llama", False, None, _LLAMA2, {}),
@@ -33,7 +34,7 @@ KINDS = {
     "qwen2": Kind("qwen2", True, _CHAT, {}, {}),
     "qwen3": Kind("qwen3", True, (*_CHAT[:2], _CHAT[2] + "<think>\n\n", _CHAT[3]), {}, {}),
     "gemma": Kind("gemma", False, _CHAT, _LLAMA2, {}),
-    "gemma3": Kind("gemma3_text", False, _CHAT, _LLAMA2, {"sliding_window": 400}),
+    "gemma3": Kind("gemma3_text", False, _CHAT, _LLAMA2, {"sliding_window": 400} | _UNTIED),
 }
 
 

@@ -61,6 +61,7 @@ def extend_tokenizer(
         tokenizer = _add_characters(tokenizer, preparer.text.cleaned)
     _require_distinct_targets(tokenizer)
     for languages in sorted(preparer.judged_directions.difference(trained)):
+        tokenizer.require_same_medium(languages)
         tokenizer.family.require_known(languages)
     for languages in trained:
         _log_prefixes(tokenizer, languages)
