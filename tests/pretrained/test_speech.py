@@ -225,9 +225,10 @@ def test_translate_reads_paths_and_takes_a_long_file_in_parts(
         translator.translate(["no.wav"])
 
 
-def test_a_validation_set_of_text_is_refused(finetune, corpus):
-    entry = json.dumps([{"path": str(corpus), "source": "en", "target": "de"}])
-    assert "Whisper reads speech" in finetune("--valid-file", entry, exit_code=2)
+def test_a_validation_set_of_text_is_refused(finetune, corpus, tmp_path):
+    entry = json.dumps({"path": str(corpus), "source": "en", "target": "de"})
+    (config := tmp_path / "sets.yaml").write_text(f"valid_file: [{entry}]")
+    assert "Whisper reads speech" in finetune("--config", config, exit_code=2)
 
 
 def test_evaluate_adds_error_rates(tiny_model, table):

@@ -38,7 +38,7 @@ class PackedRows:
             queries, keys, values = queries.float(), keys.float(), values.float()
         # Padding comes last, so causality hides it without a mask.
         context, _ = sdpa_attention_forward(module, queries, keys, values, None, **options)
-        rows = torch.index_select(context.flatten(0, 1), 0, self.row_cells)
+        rows: Tensor = context.flatten(0, 1).index_select(0, self.row_cells)
         return rows[None].to(projections[0].dtype)
 
     def _to_grid(self, rows: Tensor) -> Tensor:
