@@ -38,8 +38,9 @@ class PackedRows:
             queries, keys, values = queries.float(), keys.float(), values.float()
         # Padding comes last, so causality hides it without a mask.
         context, _ = sdpa_attention_forward(module, queries, keys, values, None, **options)
-        rows: Tensor = context.flatten(0, 1).index_select(0, self.row_cells)
-        return rows[None].to(projections[0].dtype)
+        rows = context.flatten(0, 1).index_select(0, self.row_cells)
+        result: Tensor = rows[None].to(projections[0].dtype)
+        return result
 
     def _to_grid(self, rows: Tensor) -> Tensor:
         """Turn [1, heads, rows, width] into [sentences, heads, length, width]."""
