@@ -39,13 +39,12 @@ class PackedRows:
         # Padding comes last, so causality hides it without a mask.
         context, _ = sdpa_attention_forward(module, queries, keys, values, None, **options)
         rows = context.flatten(0, 1).index_select(0, self.row_cells)
-        result: Tensor = rows[None].to(projections[0].dtype)
-        return result
+        return rows[None].to(projections[0].dtype)
 
     def _to_grid(self, rows: Tensor) -> Tensor:
         """Turn [1, heads, rows, width] into [sentences, heads, length, width]."""
         cells = rows[0].transpose(0, 1).index_select(0, self.cell_rows.flatten())
-        return cells.unflatten(0, self.cell_rows.shape).transpose(1, 2)
+        return torch.unflatten(cells, 0, self.cell_rows.shape).transpose(1, 2)
 
 
 @dataclass
