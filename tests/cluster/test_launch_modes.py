@@ -10,7 +10,7 @@ from mtdist import ConfigError
 from mtdist.cluster.placement import Placement, place_ranks
 from mtdist.config.sections.cluster import Address, ClusterConfig
 from tests.support.notebook import run_cells
-from tests.support.processes import MTDIST
+from tests.support.processes import DEADLINE_SECONDS, MTDIST
 from tests.support.runs import RECIPE, assert_same_state, finish, records
 
 NODE0 = Address("node0", 1)
@@ -92,7 +92,12 @@ def test_torchrun_on_one_node(runs, unbroken):
 
 def test_torchrun_on_two_nodes(runs, unbroken):
     options = ("--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", runs.port)
-    finish([torchrun(runs, *options, "--node-rank", n, save_dir=f"node{n}") for n in (0, 1)])
+    node0, node1 = (torchrun(runs, *options, "--node-rank", n, save_dir=f"node{n}") for n in (0, 1))
+    node0.finish()
+    # After mtdist has ended, node0's torchrun may close its store while node1's still reads from
+    # it. That one then logs a traceback of its own, and exits with 0.
+    assert node1.popen.wait(DEADLINE_SECONDS) == 0, node1.output
+    assert "Traceback" not in node1.output.partition("Error waiting on exit barrier")[0]
     assert_same_state(runs.folder / "node1", unbroken)
 
 
