@@ -65,6 +65,8 @@ def fit_sources(sources: Sequence[list[int] | Clip], limit: int, suffix_size: in
     """
     if clips := [source for source in sources if isinstance(source, Clip)]:
         return Clips.from_list(clips)
-    kept = np.s_[limit - 1 - suffix_size : -1 - suffix_size]
+    excess = np.s_[limit - 1 - suffix_size : -1 - suffix_size]
     texts = (source for source in sources if isinstance(source, list))
-    return SentencesInMemory([np.delete(ids, kept).tolist() for ids in texts])
+    return SentencesInMemory(
+        [np.delete(ids, excess).tolist() if len(ids) > limit else ids for ids in texts]
+    )
