@@ -15,6 +15,10 @@ def has_avx512_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
 def has_onednn_linear() -> bool:
     return hasattr(torch.ops.mkldnn, "_linear_pointwise")
 

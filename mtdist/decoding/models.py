@@ -37,7 +37,7 @@ def load_models(path: Path, data_config: DataConfig, device_config: DeviceConfig
         first, data_config.data, data_config.source_lang, data_config.target_lang
     )
     tokenizer = checkpoint.tokenizer
-    dtype = DTYPES["fp32" if device_config.precision == "auto" else device_config.precision]
+    dtype = DTYPES[device_config.inference_precision]
     device = pick_device(device_config)
     if device.type == "cpu":
         shorten_spinning_after_import()

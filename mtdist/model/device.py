@@ -17,7 +17,8 @@ from mtdist.model.cards import (
     find_cards,
     supports_all,
 )
-from mtdist.torch_internals import has_avx512_bf16
+from mtdist.model.cpu.int8 import has_int8_kernel
+from mtdist.torch_internals import has_amx, has_avx512_bf16
 
 # The values of CUDA_VISIBLE_DEVICES by which users, and Slurm, ask for no GPU.
 _NO_VISIBLE_DEVICES = ("", "-1", "NoDevFiles")
@@ -30,6 +31,7 @@ DTYPES: dict[Precision, torch.dtype] = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
     "fp32": torch.float32,
+    "int8": torch.bfloat16,  # only the products with weight matrices are computed in int8
 }
 
 
@@ -84,6 +86,11 @@ def list_fast_precisions(device: torch.device) -> list[Precision]:
     # Any AVX-512 CPU runs bf16, but without these instructions it is slower than fp32.
     avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return ["bf16", "fp32"] if avx512 and has_avx512_bf16() else ["fp32"]
+
+
+def has_fast_int8(device: torch.device) -> bool:
+    """Tell whether the int8 kernel runs on the device. AMX has a higher peak in bf16."""
+    return device.type == "cpu" and not has_amx() and has_int8_kernel()
 
 
 def get_default_generator(device: torch.device) -> torch.Generator:

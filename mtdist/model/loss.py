@@ -5,7 +5,7 @@ turned into their share of the gradients at once, and then dropped.
 """
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +43,7 @@ def compute_output_loss(
     *,
     bias: Tensor | None = None,
     corrections: RowCorrections | None = None,
+    in_int8: bool = False,
 ) -> Loss:
     """Return the loss of the logits `hidden @ weight.T + bias`. The bias gets no gradient.
 
@@ -61,7 +62,7 @@ def compute_output_loss(
     columns, offsets = (
         (corrections.ids, hidden @ corrections.rows.T) if corrections else (None,) * 2
     )
-    settings = CrossEntropy(smoothing, gradient_scale, rdrop_alpha), *needs_grads
+    settings = CrossEntropy(smoothing, gradient_scale, rdrop_alpha), in_int8, *needs_grads
     smoothed, nll = _OutputLoss.apply(hidden, weight, offsets, columns, bias, target, *settings)
     return Loss(smoothed / 2, nll / 2) if rdrop_alpha else Loss(smoothed, nll)
 
@@ -89,15 +90,17 @@ class _OutputLoss(torch.autograd.Function):
         bias: Tensor | None,
         target: Tensor,
         criterion: CrossEntropy,
+        in_int8: bool,
         needs_hidden_grad: bool,
         needs_weight_grad: bool,
     ) -> tuple[Tensor, Tensor]:
         chunk_rows = _count_chunk_rows(weight, needs_weight_grad)
+        multiply_gradient = partial(matmul, in_int8=in_int8, is_gradient=True)
         losses, hidden_grads, offset_grads = [], [], []
         weight_grad: Tensor | None = None
         for start in range(0, len(hidden), chunk_rows):
             chunk = slice(start, start + chunk_rows)
-            logits, labels = matmul(hidden[chunk], weight.T), target[chunk]
+            logits, labels = matmul(hidden[chunk], weight.T, in_int8=in_int8), target[chunk]
             if bias is not None:
                 logits += bias
             if offsets is not None:
@@ -106,11 +109,11 @@ class _OutputLoss(torch.autograd.Function):
             grad = logits  # which `differentiate` has overwritten
             grad[len(labels) :].zero_()
             if needs_hidden_grad:
-                hidden_grads.append(matmul(grad, weight))
+                hidden_grads.append(multiply_gradient(grad, weight))
             if offsets is not None:
                 offset_grads.append(grad[:, columns])
             if needs_weight_grad:
-                weight_grad = _accumulate(weight_grad, matmul(grad.T, hidden[chunk]))
+                weight_grad = _accumulate(weight_grad, multiply_gradient(grad.T, hidden[chunk]))
             del logits, grad  # so that the next chunk gets this memory, which is still in the cache
         weight_grad = None if weight_grad is None else weight_grad.to(weight.dtype)
         ctx.save_for_backward(_join(hidden_grads), weight_grad, _join(offset_grads))
@@ -123,7 +126,7 @@ class _OutputLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grads = ctx.saved_tensors
         foreach_mul_([saved for saved in grads if saved is not None], grad)
-        return *grads, *[None] * 6
+        return *grads, *[None] * 7
 
 
 def _count_chunk_rows(weight: Tensor, needs_weight_grad: bool) -> int:

@@ -15,7 +15,7 @@ from mtdist.config.commands.train import TrainConfig
 from mtdist.config.sections.device import Precision
 from mtdist.data.batching import BatchLimits
 from mtdist.errors import MtdistError
-from mtdist.model.device import DTYPES, describe_device
+from mtdist.model.device import describe_device
 from mtdist.training.data import TrainingData
 from mtdist.training.load_balance import MicroBatchAssigner
 from mtdist.training.loss_scaler import LossScaler
@@ -56,7 +56,7 @@ def build_trainer(
     config = data.config = replace(data.config, model=start.model)
     data.log_vocabularies_and_validation()
     is_restored, is_resumed = start.is_restored, start.is_resumed
-    state = ModelState(config, start, device, DTYPES[precision], group)
+    state = ModelState(config, start, device, precision, group)
     del start  # which frees its copy of every tensor
     if is_resumed:
         supervisor.send(Resumed())

@@ -11,7 +11,10 @@ from mtdist.checkpoint.file import Checkpoint, Score, Tensors
 from mtdist.cluster.worker.group import Group
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import flatten_shared
+from mtdist.config.sections.device import Precision
 from mtdist.errors import ConfigError
+from mtdist.model.cpu.linear import use_int8
+from mtdist.model.device import DTYPES
 from mtdist.model.factory import build_model
 from mtdist.model.protocol import TranslationModel
 from mtdist.training.memory_need import require_room
@@ -21,6 +24,7 @@ from mtdist.training.optim.outer import OuterOptimizer
 from mtdist.training.optim.weight_average import WeightAverage
 from mtdist.training.parallel.parallelize import parallelize
 from mtdist.training.parallel.parameters import FlatParameters, LocalTensors, Parameters
+from mtdist.training.precision import agree_on_muon_dtype
 from mtdist.training.saving.starting import StartingPoint
 
 logger = logging.getLogger(__name__)
@@ -34,13 +38,16 @@ class ModelState:
         config: TrainConfig,
         start: StartingPoint,
         device: torch.device,
-        dtype: torch.dtype,
+        precision: Precision,
         group: Group,
     ) -> None:
+        self._precision, dtype = precision, DTYPES[precision]
         self._config, self.tokenizer = config, start.tokenizer
         self.run_id, self.train_state = start.run_id, start.train_state
         self._pretrained, saving = start.pretrained, config.checkpoints
         model = _build_starting_model(config, start, group)
+        if precision == "int8":
+            use_int8(model)
         require_room(model, config, device, dtype, group.world_size)
         scratch = saving.save_dir if saving.save_dir.is_dir() and not saving.no_save else None
         parameters, self.gradients = parallelize(
@@ -51,7 +58,8 @@ class ModelState:
 
         if config.optimization.optimizer == "muon":
             assert isinstance(parameters, FlatParameters)
-            self.optimizer: Adam = Muon(parameters, config.optimization)
+            muon_dtype = agree_on_muon_dtype(precision, device, group)
+            self.optimizer: Adam = Muon(parameters, config.optimization, muon_dtype)
         else:
             self.optimizer = Adam(parameters, config.optimization)
         self.outer: OuterOptimizer | None = None
@@ -80,6 +88,8 @@ class ModelState:
             return parameters.model
         weights = parameters.gather_weights()
         model = build_model(self._config.model, self.tokenizer, weights, self._pretrained)
+        if self._precision == "int8":
+            use_int8(model)
         return model.to(parameters.device, parameters.dtype)
 
     def swap_average(self) -> None:

@@ -13,12 +13,12 @@ from mtdist.cluster.worker.group import Group
 from mtdist.cluster.worker.supervisor_link import supervised
 from mtdist.config.commands.train import TrainConfig
 from mtdist.config.options import build
-from mtdist.config.sections.device import Precision
 from mtdist.errors import DataError, describe_os_error
-from mtdist.model.device import describe_device, is_out_of_memory, list_fast_precisions, pick_device
+from mtdist.model.device import describe_device, is_out_of_memory, pick_device
 from mtdist.training.build import build_trainer
 from mtdist.training.data import TrainingData
 from mtdist.training.out_of_memory import make_model_too_large_error
+from mtdist.training.precision import agree_on_precision
 from mtdist.training.result import write_result
 from mtdist.training.saving.restore_file import require_restore_file_in_group
 from mtdist.training.validation.ending import conclude_run
@@ -37,7 +37,7 @@ def main() -> None:
             supervisor, config.cluster, device, before_measuring=check_restore_file
         )
         _split_cores_between_ranks(connection.group)
-        precision = _agree_on_precision(config, device, connection.group)
+        precision = agree_on_precision(data, device, connection.group)
         logger.info("training on %s in %s", describe_device(device), precision)
         try:
             with build_trainer(data, device, precision, connection, supervisor) as trainer:
@@ -59,19 +59,6 @@ def _split_cores_between_ranks(group: Group) -> None:
     rank_count = group.all_gather_list([machine, cores]).count([machine, cores])
     if rank_count > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // rank_count))
-
-
-def _agree_on_precision(config: TrainConfig, device: torch.device, group: Group) -> Precision:
-    """Return --precision, or for `auto` the best precision that is fast on every rank."""
-    supported, wanted = list_fast_precisions(device), config.device.precision
-    if wanted != "auto":
-        if wanted not in supported:
-            logger.warning(
-                "%s is slow on %s: try --precision auto", wanted, describe_device(device)
-            )
-        return wanted
-    by_rank: list[list[Precision]] = group.all_gather_list(supported)
-    return next(choice for choice in by_rank[0] if all(choice in other for other in by_rank))
 
 
 if __name__ == "__main__":

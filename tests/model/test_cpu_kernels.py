@@ -1,6 +1,7 @@
 """These tests compare each C++ kernel with plain torch in float64, for every width of vector."""
 
 import platform
+from itertools import product
 
 import pytest
 import torch
@@ -11,12 +12,13 @@ from mtdist.decoding.beam_search import _Beams, _pick_best_candidates
 from mtdist.model.cpu import library
 from mtdist.model.cpu.attention import attend_in_spans, attend_scattered
 from mtdist.model.cpu.dropout import Dropout
+from mtdist.model.cpu.linear import Ending
 from mtdist.model.cpu.norms import LayerNorm, normalize
 from mtdist.model.cross_entropy import CrossEntropy, normalize_logits
 from mtdist.model.native.packing import pack
 from tests.support.faults.gpu_path import remove_kernels
 from tests.support.models import CPU
-from tests.support.requirements import slow
+from tests.support.requirements import needs_avx512, slow
 
 TOLERANCES = {torch.float32: 2e-6, torch.bfloat16: 6e-3}
 OLDER_CPUS = [slow("x86-64-v3"), slow("x86-64")] if platform.machine() == "x86_64" else []
@@ -223,6 +225,46 @@ def test_dropout_has_one_mask_in_every_precision_and_when_recomputed(dtype):
         torch.randn(2, 33, 7),
         dtype,
     )
+
+
+ENDINGS = {
+    Ending.STORE: lambda y, before: y,
+    Ending.ADD: torch.add,
+    Ending.RELU: lambda y, before: y.relu(),
+    Ending.GELU: lambda y, before: F.gelu(y),
+}
+
+
+def on_avx512(test):
+    return needs_avx512(pytest.mark.parametrize("_instructions", ["native"], indirect=True)(test))
+
+
+def apply_linear_kernel(x, weight, bias, before, ending):
+    result = before.clone()
+    library.call_kernel("linear", x.dtype, x, weight, bias, result, *x.shape, len(weight), ending)
+    return result
+
+
+@on_avx512
+@pytest.mark.parametrize("ending", Ending, ids=lambda ending: ending.name)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_linear_layer_of_decoding(ending, threads):
+    torch.set_num_threads(threads)
+    for rows, inputs, outputs in product([1, 16, 17, 41], [1, 17, 192, 1601], [1, 47, 49, 600]):
+        x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs) * 2 / inputs**0.5
+        bias, before = torch.randn(outputs), torch.randn(rows, outputs)
+        exact = ENDINGS[ending](F.linear(x.double(), weight.double(), bias.double()), before)
+        found = apply_linear_kernel(x, weight, bias, before, ending)
+        torch.testing.assert_close(found.double(), exact, rtol=1e-5, atol=2e-5)
+
+
+@on_avx512
+@pytest.mark.parametrize("ending", [Ending.RELU, Ending.GELU], ids=lambda ending: ending.name)
+def test_an_activation_is_exact_over_its_whole_range_and_keeps_a_nan(ending):
+    x = torch.cat([torch.linspace(-15, 15, 3001), torch.tensor([-1e30, 1e30, torch.nan])])[:, None]
+    found = apply_linear_kernel(x, torch.ones(1, 1), None, x, ending)
+    exact = ENDINGS[ending](x.double(), None)
+    torch.testing.assert_close(found.double(), exact, rtol=3e-7, atol=5e-7, equal_nan=True)
 
 
 def test_no_result_depends_on_the_number_of_threads():

@@ -20,6 +20,8 @@ SHAPES = {
     "post-norm": {},
     "pre-norm, all tied": PRE_NORM | {"share_all_embeddings": True},
     "learned, gelu": LEARNED | {"activation_fn": "gelu", "share_decoder_input_output_embed": True},
+    "deep products": PRE_NORM | {"decoder_ffn_embed_dim": 1001, "activation_fn": "gelu"},
+    "narrow feed-forward": {"decoder_ffn_embed_dim": 3},
     "unlike stacks, odd width": {
         "decoder_embed_dim": 15,
         "decoder_attention_heads": 3,
@@ -83,7 +85,7 @@ def test_either_matrix_library(monkeypatch, use_onednn):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@torch.no_grad()
+@torch.inference_mode()
 def test_decoding_with_the_cache_equals_reading_whole_sentences(shape):
     model = random_model(**SHAPES[shape]).eval()
     decoder_input = torch.randint(3, 40, (len(SOURCES), 6))
@@ -93,7 +95,7 @@ def test_decoding_with_the_cache_equals_reading_whole_sentences(shape):
     torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=1e-4)
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def test_the_cache_follows_hypotheses_that_branch_and_end():
     model, beam = random_model().eval(), 3
     sources = SOURCES[:4]

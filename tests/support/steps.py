@@ -11,9 +11,9 @@ from mtdist.training.step import TrainingStep
 from mtdist.training.train_state import TrainState
 
 
-def make_step(config, tokenizer, group, device, dtype, weights=None):
+def make_step(config, tokenizer, group, device, precision, weights=None):
     start = StartingPoint("", config.model, tokenizer, TrainState(plan=None), weights or {})
-    state = ModelState(config, start, device, dtype, group)
+    state = ModelState(config, start, device, precision, group)
     assigner = MicroBatchAssigner(group, BatchLimits(None), state.parameters.is_sharded)
     timings = RankTimings(group.world_size, may_suggest_balance=False)
     supervisor = SimpleNamespace(stop_signal=0, wants_regroup=False, seconds=0, heartbeat=bool)

@@ -48,11 +48,11 @@ EXACT_CASES = {
     "compiled, sharded": {"freeze": "encoder", "compile": True, "dropout": 0} | SHARDED | LEAN,
 }
 CASES = EXACT_CASES | {
-    "bf16": {"freeze": "encoder", "dtype": torch.bfloat16},
-    "bf16, sharded": {"freeze": "encoder", "dtype": torch.bfloat16} | SHARDED,
+    "bf16": {"freeze": "encoder", "precision": "bf16"},
+    "bf16, sharded": {"freeze": "encoder", "precision": "bf16"} | SHARDED,
     "int8": {"freeze": "encoder", "grad_compress": "int8"},
     "sync every": {"freeze": "decoder", "sync_every": 2},
-    "drift": {"freeze": "encoder", "dtype": torch.bfloat16, "drifts": True},
+    "drift": {"freeze": "encoder", "precision": "bf16", "drifts": True},
 }
 # Pair 0 alone uses the word model's rare parameters. It goes to rank 1, to no rank, to rank 1's
 # first pass of two, and to rank 0 while rank 1 is idle.
@@ -75,7 +75,7 @@ def train(group, has_old_fsdp=False, **options):
         return _train(group, **options)
 
 
-def _train(group, word_model=False, is_fresh=False, drifts=False, dtype=torch.float32, **options):
+def _train(group, word_model=False, is_fresh=False, drifts=False, precision="fp32", **options):
     build, ids = (build_word_model, T5_IDS) if word_model else (build_model, FAIRSEQ_SPECIAL_IDS)
     tokenizer, corpus = WordTokenizer(ids), make_corpus(10, ids.eos)
     if is_fresh:  # as on different CPUs, the ranks draw different weights
@@ -84,7 +84,7 @@ def _train(group, word_model=False, is_fresh=False, drifts=False, dtype=torch.fl
     torch.manual_seed(1 if is_fresh else 99)
     initial = {name: p.detach() for name, p in build(config.model, tokenizer).named_parameters()}
     with mock.patch("mtdist.training.model_state.build_model", build):
-        step = make_step(config, tokenizer, group, CPU, dtype, None if is_fresh else initial)
+        step = make_step(config, tokenizer, group, CPU, precision, None if is_fresh else initial)
         state, norms = step.state, []
         with mock.patch.object(group, "start_all_reduce", wraps=group.start_all_reduce) as reduce:
             for update in UPDATES:

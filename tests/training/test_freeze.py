@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from mtdist import ConfigError, load_config
 from mtdist.cluster.worker.group import Group
+from mtdist.model.device import DTYPES
 from tests.support.processes import Processes
 from tests.support.runs import assert_same_state, inject, last_checkpoint
 from tests.training.freeze_program import CASES, EXACT_CASES, UPDATES, train
@@ -48,7 +49,7 @@ def test_only_trainable_weights_move_and_all_ranks_hold_the_same(two_ranks, case
     assert list_unchanged(first["weights"], initial) == initial.keys() - trainable
     assert {name.partition(".")[2] for name in first["moments"]} == trainable
     assert_close(first["weights"], second["weights"], **EXACTLY)
-    dtype = CASES[case].get("dtype", torch.float32)
+    dtype = DTYPES[CASES[case].get("precision", "fp32")]
     rounded = {name: weight.to(dtype) for name, weight in first["weights"].items()}
     for result in (first, second):
         assert_close(result["computing weights"], rounded, **EXACTLY)

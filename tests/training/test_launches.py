@@ -4,7 +4,6 @@ This is one rank. Several ranks sum their gradients in more buckets, at two laun
 """
 
 import pytest
-import torch
 
 from mtdist import load_config
 from mtdist.cluster.worker.group import Group
@@ -17,7 +16,7 @@ def count_one_update(data_bin, micro_batches, **options):
     config = load_config(data=data_bin, share_all_embeddings=True, batch_size=20, **options)
     data, group = TrainingData(config), Group()
     with META:
-        step = make_step(config, data.tokenizer, group, META, torch.bfloat16)
+        step = make_step(config, data.tokenizer, group, META, "bf16")
     with LikeAGpu() as gpu, Launches() as launches:
         step(
             data.open_corpus(1),

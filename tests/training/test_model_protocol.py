@@ -26,7 +26,7 @@ def test_another_model_learns_to_translate(monkeypatch, options):
     config = load_config(data=".", lr=0.03, eval_bleu=True, **options)
     tokenizer, group = WordTokenizer(), Group()
     train, valid = make_corpus(40, T5_IDS.eos), make_corpus(12, T5_IDS.eos, seed=1)
-    step = make_step(config, tokenizer, group, CPU, torch.float32)
+    step = make_step(config, tokenizer, group, CPU, "fp32")
     scoring, limits = config.validation.scoring, BatchLimits(None, 5)
     validator = Validator(scoring, Criterion(0, False), tokenizer, limits, group, lambda: None)
 

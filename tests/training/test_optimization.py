@@ -43,7 +43,7 @@ def test_muon_steps_matrices_as_torchs_does_and_the_rest_as_adam():
     name = "decoder.layers.1.self_attn.qkv_proj.weight"
     matrices = [m.clone() for m in (*before[name].chunk(3), before["encoder.layers.0.fc1.weight"])]
     theirs = torch.optim.Muon(matrices, 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
-    muon, adam = Muon(ours, config), Adam(plain, config)
+    muon, adam = Muon(ours, config, torch.float32), Adam(plain, config)
     for step in range(3):
         gradient = torch.randn_like(ours.master)
         named = ours.split_by_name(gradient)

@@ -165,12 +165,6 @@ def test_overflows_at_the_very_end_are_saved_if_the_weights_validate(in_process)
     )
 
 
-def test_nodes_agree_on_the_best_precision_that_both_have(runs):
-    cards = (inject(precisions=["bf16", "fp16", "fp32"]), inject(precisions=["fp16", "fp32"]))
-    finish(runs.pair("--precision", "auto", "--max-update", 1, env=cards))
-    assert {records(runs.folder / f"node{r}", "start")[0]["precision"] for r in (0, 1)} == {"fp16"}
-
-
 def test_sentence_avg_divides_by_sentences(in_process, unbroken):
     in_process.alone("--update-freq", 2, "--sentence-avg", "--max-update", 1).finish()
     found, by_token = (records(f, "train_inner")[0] for f in (in_process.folder / "run", unbroken))

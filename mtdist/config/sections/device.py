@@ -6,7 +6,7 @@ from pydantic import NonNegativeInt
 
 from mtdist.config.options import PER_NODE, Flag, section
 
-Precision = Literal["bf16", "fp16", "fp32"]
+Precision = Literal["bf16", "fp16", "fp32", "int8"]
 
 
 @section
@@ -24,5 +24,11 @@ class DeviceConfig(DeviceChoice):
     """Device."""
 
     precision: Annotated[Literal["auto", Precision], Flag(shorthands=("fp16", "bf16"))] = "auto"
-    """The number format to compute in: bf16, fp16 or fp32. With auto, training uses the best one
-    that every node supports, and the other commands use fp32."""
+    """The number format to compute in: bf16, fp16, fp32 or int8. With auto, training uses the best
+    of the first three that every node supports, and the other commands use fp32. int8 trains
+    mtdist's own transformer faster on CPUs with AVX-512 VNNI, and means auto everywhere else."""
+
+    @property
+    def inference_precision(self) -> Precision:
+        """The precision of the commands that do not train."""
+        return "fp32" if self.precision in ("auto", "int8") else self.precision

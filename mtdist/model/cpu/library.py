@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).with_name("csrc")
 _FLAGS = ("-std=gnu++17", "-O3", "-march=native", "-fno-math-errno", "-fopenmp", "-fPIC", "-shared")
-_DTYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
+_DTYPES = (torch.float32, torch.bfloat16)
 _BUILD_SECONDS = 300
 
 
@@ -36,7 +36,7 @@ class Columns(ctypes.Structure):
         self._matrix = matrix  # so that it outlives the call
 
 
-Argument = Tensor | Columns | float | int | None
+Argument = Tensor | list[Tensor] | ctypes.Structure | float | int | None
 
 
 def is_eager_cpu(x: Tensor) -> bool:
@@ -46,7 +46,12 @@ def is_eager_cpu(x: Tensor) -> bool:
 
 def has_kernels(x: Tensor) -> bool:
     """Tell whether the C++ kernels can compute on `x`."""
-    return is_eager_cpu(x) and x.dtype in _DTYPE_NAMES and _load_library(x.dtype) is not None
+    return is_eager_cpu(x) and x.dtype in _DTYPES and _load_library(x.dtype) is not None
+
+
+def has_kernel(name: str, dtype: torch.dtype) -> bool:
+    """Tell whether a kernel that needs certain instructions was built for this CPU."""
+    return dtype in _DTYPES and hasattr(_load_library(dtype), name)
 
 
 def call_kernel(name: str, dtype: torch.dtype, *arguments: Argument) -> None:
@@ -71,6 +76,9 @@ def _convert_argument(argument: Argument) -> object:
         case Tensor():
             assert argument.is_contiguous()
             return ctypes.c_void_p(argument.data_ptr())
+        case list():
+            assert all(tensor.is_contiguous() for tensor in argument)
+            return (ctypes.c_void_p * len(argument))(*(tensor.data_ptr() for tensor in argument))
     return argument
 
 
@@ -90,7 +98,7 @@ def _load_library(dtype: torch.dtype) -> ctypes.CDLL | None:
 
 def _build_library(dtype: torch.dtype) -> Path:
     """Return the path of the library, and build it first unless it is in the cache."""
-    command = ["g++", *_FLAGS, f"-DDTYPE={_DTYPE_NAMES[dtype]}"]
+    command = ["g++", *_FLAGS, f"-DIS_BFLOAT16={int(dtype == torch.bfloat16)}"]
     # The macros name the compiler and this CPU's instructions. Unlike nodes may share a home.
     macros = sorted(_run_compiler(*command, "-E", "-dM", "-xc++", os.devnull).splitlines())
     texts = [source.read_bytes() for source in sorted(_SOURCES.iterdir())]
@@ -101,7 +109,9 @@ def _build_library(dtype: torch.dtype) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         built = Path(scratch, "kernels.so")
-        _run_compiler(*command, *sorted(_SOURCES.glob("*.cpp")), "-o", built)
+        # As one unit, the sources take half the time, since the headers are read only once.
+        sources = (f"--include={source}" for source in sorted(_SOURCES.glob("*.cpp")))
+        _run_compiler(*command, *sources, "-xc++", os.devnull, "-o", built)
         return built.replace(folder / f"{_hash(built.read_bytes())}.so")
 
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from mtdist.config.sections.model import ModelConfig, StackShape
 from mtdist.model.cpu.dropout import Dropout
-from mtdist.model.cpu.linear import Linear
+from mtdist.model.cpu.library import call_kernel
+from mtdist.model.cpu.linear import Ending, Linear, has_decoding_kernels
 from mtdist.model.cpu.norms import LayerNorm
 from mtdist.model.native.attention import CrossAttention, SelfAttention
 from mtdist.model.native.kv_cache import LayerCache, SourceCache
@@ -25,6 +26,7 @@ _ACTIVATIONS: dict[str, Block] = {
     "tanh": torch.tanh,
     "linear": lambda x: x,
 }
+_KERNEL_ACTIVATIONS: dict[Block, Ending] = {torch.relu_: Ending.RELU, F.gelu: Ending.GELU}
 
 
 class _Layer(nn.Module):
@@ -83,12 +85,34 @@ class DecoderLayer(_Layer):
         )
 
     def step(self, x: Tensor, cache: LayerCache, source_kv: Tensor, source: SourceCache) -> Tensor:
-        """Decode one token of each hypothesis."""
+        """Decode one token of each hypothesis. This may overwrite `x`."""
+        if self.activation in _KERNEL_ACTIVATIONS and has_decoding_kernels(x) and not self.training:
+            return self._step_in_kernel(x, cache, source_kv, source)
         return self._run_blocks(
             x,
             self_attention=lambda h: self.self_attn.step(h, cache),
             cross_attention=lambda h: self.encoder_attn.step(h, source_kv, source),
         )
+
+    def _step_in_kernel(
+        self, x: Tensor, cache: LayerCache, source_kv: Tensor, source: SourceCache
+    ) -> Tensor:
+        """Take a step in one call, since a small model would otherwise wait for Python."""
+        assert source.spans
+        own, cross, spans = self.self_attn, self.encoder_attn, source.spans.bounds
+        blocks: list[tuple[LayerNorm, Linear, Linear]] = [
+            (self.self_attn_layer_norm, own.qkv_proj, own.out_proj),
+            (self.encoder_attn_layer_norm, cross.q_proj, cross.out_proj),
+            (self.final_layer_norm, self.fc1, self.fc2),
+        ]
+        weights = [p for block in blocks for module in block for p in (module.weight, module.bias)]
+        width, ffn_width = x.size(1), self.fc1.out_features
+        scratch = x.new_empty(len(x), width + max(width, ffn_width))
+        tensors = x, weights, cache.table, cache.newest, cache.rows, source_kv, spans, scratch
+        sizes = *cache.rows.shape, len(spans), width, ffn_width, own.heads
+        settings = self.pre_norm, _KERNEL_ACTIVATIONS[self.activation], self.final_layer_norm.eps
+        call_kernel("step_decoder_layer", x.dtype, *tensors, *sizes, *settings)
+        return x
 
     def _run_blocks(self, x: Tensor, self_attention: Block, cross_attention: Block) -> Tensor:
         x = self._add_residual(x, self.self_attn_layer_norm, self_attention)

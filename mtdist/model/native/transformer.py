@@ -11,7 +11,7 @@ from mtdist.config.sections.model import ModelConfig, StackShape
 from mtdist.config.sections.optimization import ModelPart
 from mtdist.model.cpu.dropout import Dropout
 from mtdist.model.cpu.embedding import Embedding
-from mtdist.model.cpu.linear import matmul
+from mtdist.model.cpu.linear import Linear, matmul
 from mtdist.model.cpu.norms import LayerNorm
 from mtdist.model.cross_entropy import Loss, normalize_logits
 from mtdist.model.loss import compute_output_loss, score_labels
@@ -102,7 +102,7 @@ class Decoder(_Stack):
         super().__init__(config, shape, embed_tokens)
         self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(shape.layers))
         self.layer_norm = _make_norm_if(shape.pre_norm, shape.width)
-        self.output_projection = nn.Linear(shape.width, embed_tokens.num_embeddings, bias=False)
+        self.output_projection = Linear(shape.width, embed_tokens.num_embeddings, bias=False)
         if config.share_all_embeddings or config.share_decoder_input_output_embed:
             self.output_projection.weight = embed_tokens.weight
         else:
@@ -131,7 +131,8 @@ class Decoder(_Stack):
 
     def predict(self, hidden: Tensor) -> Tensor:
         """Return the fp32 log probabilities that follow from [rows, width] of output."""
-        return normalize_logits(matmul(hidden, self.output_projection.weight.T))
+        layer = self.output_projection
+        return normalize_logits(matmul(hidden, layer.weight.T, in_int8=layer.in_int8))
 
     def _layers(self) -> list[DecoderLayer]:
         return list(self.layers)  # type: ignore[arg-type]
@@ -167,9 +168,10 @@ class Transformer(TranslationModel):
         gradient_scale: float = 1.0,
         rdrop_alpha: float = 0.0,
     ) -> Loss:
-        hidden, weight = self._compute_hidden(batch), self.decoder.output_projection.weight
+        hidden, layer = self._compute_hidden(batch), self.decoder.output_projection
+        settings = label_smoothing, gradient_scale, rdrop_alpha
         return compute_output_loss(
-            hidden, weight, batch.target, label_smoothing, gradient_scale, rdrop_alpha
+            hidden, layer.weight, batch.target, *settings, in_int8=layer.in_int8
         )
 
     def layers(self) -> list[nn.Module]:

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 def validate(config: ValidateConfig) -> None:
     """Validate the checkpoint on each split, and log the results."""
     logger.info("loading model(s) from %s", config.path)
-    data_bin, precision = config.data_bin, config.device.precision
+    data_bin = config.data_bin
     checkpoint, data = load_with_data(
         config.path, data_bin.data, data_bin.source_lang, data_bin.target_lang
     )
@@ -31,7 +31,7 @@ def validate(config: ValidateConfig) -> None:
         for corpus in map(data.open_split, config.valid_subset)
     ]
     tokenizer = checkpoint.tokenizer.with_languages([direction])
-    dtype = DTYPES["fp32" if precision == "auto" else precision]
+    dtype = DTYPES[config.device.inference_precision]
     model = checkpoint.build_model().to(pick_device(config.device), dtype)
     training_options = load_training_options(config.path)
     smoothing = (

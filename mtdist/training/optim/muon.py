@@ -32,9 +32,12 @@ class _Views(NamedTuple):
 class Muon(Adam):
     """This optimizer combines Muon and Adam. It keeps Muon's momentum in Adam's first moment."""
 
-    def __init__(self, parameters: FlatParameters, config: OptimizationConfig) -> None:
+    def __init__(
+        self, parameters: FlatParameters, config: OptimizationConfig, dtype: torch.dtype
+    ) -> None:
+        """The updates are orthogonalised in `dtype`, if that is fast where the masters are."""
         super().__init__(parameters, config)
-        self._flat, model, dtype = parameters, parameters.model, parameters.dtype
+        self._flat, model = parameters, parameters.model
         in_layers = {parameter for layer in model.layers() for parameter in layer.parameters()}
         self._matrix_counts = {
             name: model.count_fused_matrices(name)

@@ -14,7 +14,7 @@ import torch
 
 import mtdist.checkpoint.folder
 import mtdist.cluster.worker.backend
-import mtdist.model.device
+import mtdist.training.precision
 from mtdist.model.native.transformer import Transformer
 from mtdist.training.saving.saver import Saver
 from mtdist.training.step import TrainingStep
@@ -65,7 +65,9 @@ def install(
     if isinstance(nccl, dict):
         fake_nccl.install(**nccl)
     if precisions:
-        mtdist.model.device.list_fast_precisions = lambda device: precisions
+        usual = [precision for precision in precisions if precision != "int8"]
+        mtdist.training.precision.list_fast_precisions = lambda device: usual
+        mtdist.training.precision.has_fast_int8 = lambda device: "int8" in precisions
     if step:
         _before_steps(_STEP_FAULTS[step], _is_due(at_updates, once))
     if save:

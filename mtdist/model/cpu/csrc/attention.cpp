@@ -1,18 +1,5 @@
 // Multi-head attention on packed rows. One head of one sentence fits the first-level cache.
-#include "vectors.h"
-
-// These are some columns of a row-major matrix. Python passes the structure by value.
-struct Columns {
-  Scalar* data;
-  Index stride;
-
-  Scalar* at(Index row, Index column) const { return data + row * stride + column; }
-};
-
-// These are the rows of one sentence.
-struct Span {
-  Index start, length;
-};
+#include "kernels.h"
 
 // This view reads a matrix by single elements, in either orientation.
 struct Elements {
@@ -42,7 +29,10 @@ class Matrix {
     Floats* to = data.data();
     for (Index row = span.start; row < span.start + span.length; ++row) {
       const Scalar* source = from.at(row, first_column);
-      for_each_vector(width, [&](Index i, int lanes) { *to++ = load(source + i, lanes); });
+      for_each_vector(width, [&](Index i, int lanes) {
+        prefetch(source + span.length * from.stride + i);  // for the next sentence
+        *to++ = load(source + i, lanes);
+      });
     }
   }
 
@@ -50,7 +40,10 @@ class Matrix {
     const Floats* from = data.data();
     for (Index row = span.start; row < span.start + span.length; ++row) {
       Scalar* target = to.at(row, first_column);
-      for_each_vector(columns, [&](Index i, int lanes) { store(target + i, *from++, lanes); });
+      for_each_vector(columns, [&](Index i, int lanes) {
+        prefetch(target + span.length * to.stride + i);
+        store(target + i, *from++, lanes);
+      });
     }
   }
 
@@ -225,8 +218,10 @@ extern "C" void attend_scattered(Columns q, Columns k, Columns v, Columns out, c
       float highest = -INFINITY, *weights = scores.data();
       for (Index j = 0; j < length; ++j) {
         const Scalar* key = k.at(own[j], column);
+        const Scalar* later = k.at(own[hypothesis + 1 < hypotheses ? j + length : j], column);
         Floats products = {};
         for_each_vector(width, [&](Index i, int lanes) {
+          prefetch(later + i), prefetch(later + (v.data - k.data) + i);
           products += load(query + i, lanes) * load(key + i, lanes);
         });
         highest = std::max(highest, weights[j] = sum_lanes(products) * scale);

@@ -1,5 +1,5 @@
 // Dropout and normalisation, each in one pass over memory.
-#include "vectors.h"
+#include "kernels.h"
 
 // Computes dropout(x) + residual. The residual may be null.
 extern "C" void dropout(const Scalar* x, const Scalar* residual, Scalar* out, Index size,
@@ -9,6 +9,7 @@ extern "C" void dropout(const Scalar* x, const Scalar* residual, Scalar* out, In
   for (Index block = 0; block < size; block += GRAIN) {
     for_each_vector(std::min(GRAIN, size - block), [=](Index offset, int lanes) {
       Index i = block + offset;
+      prefetch_ahead(i, x, out, residual ? residual : x);
       Floats kept = load(x + i, lanes) * mask(i);
       store(out + i, residual ? kept + load(residual + i, lanes) : kept, lanes);
     });
@@ -42,6 +43,7 @@ extern "C" void normalize(const Scalar* x, const Scalar* weight, const Scalar* b
   for (Index start = 0; start < rows * width; start += width) {
     const Moments moments(x + start, width, bias, eps);
     for_each_vector(width, [=](Index i, int lanes) {
+      prefetch_ahead(start + i, x, out);
       Floats scaled = moments.normalize(load(x + start + i, lanes)) * load(weight + i, lanes);
       store(out + start + i, bias ? scaled + load(bias + i, lanes) : scaled, lanes);
     });
@@ -70,6 +72,7 @@ extern "C" void normalize_backward(const Scalar* x, const Scalar* weight, const 
       });
       const float shift = centers ? sum_lanes(total) / width : 0, tilt = sum_lanes(along) / width;
       for_each_vector(width, [=](Index i, int lanes) {
+        prefetch_ahead(row * width + i, x, grad, x_grad);
         Floats weighted = load(incoming + i, lanes) * load(weight + i, lanes);
         Floats unit = moments.normalize(load(input + i, lanes));
         store(x_grad + row * width + i, (weighted - shift - unit * tilt) * moments.scale, lanes);

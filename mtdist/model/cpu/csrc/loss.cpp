@@ -16,6 +16,7 @@ struct Softmax {
     });
     const float shift = peak = max_lanes(highest);
     for_each_vector(vocabulary, [&](Index i, int lanes) {
+      prefetch(logits + vocabulary + i);  // the next row
       weight_sum += *out++ = keep_lanes(exponential(load(logits + i, lanes) - shift), lanes);
     });
     scale = 1 / sum_lanes(weight_sum);

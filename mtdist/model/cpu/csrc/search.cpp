@@ -6,7 +6,7 @@
 // beam * vocabulary. Of equal candidates, the first wins.
 extern "C" void pick_best(const Scalar* scores, const float* totals, Index* chosen, Index sentences,
                           Index beam, Index vocabulary, Index count) {
-  constexpr Index STRETCH = 8 * LANES;  // few stretches hold a candidate, so most are skipped
+  constexpr Index STRETCH = 4 * LANES;  // few stretches hold a candidate, so most are skipped
 #pragma omp parallel if (sentences * beam * vocabulary > GRAIN)
   {
     std::vector<float> best(count);
@@ -20,6 +20,7 @@ extern "C" void pick_best(const Scalar* scores, const float* totals, Index* chos
           end = std::min(start + STRETCH, (row + 1) * vocabulary);
           Floats highest = broadcast(-INFINITY);
           for_each_vector(end - start, [&](Index i, int lanes) {
+            prefetch_ahead(start + i, own);
             highest = maximum(highest, keep_lanes(load(own + start + i, lanes), lanes, -INFINITY));
           });
           if (found == count && !(max_lanes(highest) + total > best.back())) continue;

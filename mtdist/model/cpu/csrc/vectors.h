@@ -5,9 +5,12 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <memory>
+#include <type_traits>
 #include <vector>
 
 #if defined(__AVX512F__)
+#include <immintrin.h>
 constexpr int LANES = 16;
 #elif defined(__AVX__)
 constexpr int LANES = 8;
@@ -25,12 +28,18 @@ using float32 = float;
 struct bfloat16 {
   uint16_t bits;
 };
-using Scalar = DTYPE;
+using Scalar = std::conditional_t<IS_BFLOAT16, bfloat16, float32>;
 
 // Fewer elements than this are not worth waking other threads for.
 constexpr Index GRAIN = 1 << 15;
 
 inline Index divide_up(Index count, Index size) { return (count + size - 1) / size; }
+
+// Unlike a vector, this array is not zeroed first.
+template <class Element>
+std::unique_ptr<Element[]> allocate(Index size) {
+  return std::unique_ptr<Element[]>(new Element[size]);
+}
 
 // Calls body(start, lanes) for each vector of a row. Only the last may have fewer than LANES.
 template <class Body>
@@ -38,6 +47,15 @@ __attribute__((always_inline)) inline void for_each_vector(Index length, Body bo
   Index start = 0;
   for (; start + LANES <= length; start += LANES) body(start, LANES);
   if (start < length) body(start, length - start);
+}
+
+// Asks the cache for an element that will be used soon. The address need not be valid.
+inline void prefetch(const void* element) { __builtin_prefetch(element, 0, 2); }
+
+// The CPU's own prefetcher starts afresh on each page, which leaves a pass over arrays waiting.
+template <class... Arrays>
+inline void prefetch_ahead(Index i, Arrays... arrays) {
+  (prefetch(arrays + i + 2048 / sizeof(Scalar)), ...);
 }
 
 // The lanes that are not loaded are 0.
@@ -50,7 +68,11 @@ inline Floats load(const float32* from, int lanes) {
 inline Floats load(const bfloat16* from, int lanes) {
   HalfWords bits = {};
   std::memcpy(&bits, from, lanes * sizeof *from);
+#if defined(__AVX512F__)  // GCC 12 would widen the two halves one by one
+  return Floats(Words(_mm512_cvtepu16_epi32(__m256i(bits))) << 16);
+#else
   return Floats(__builtin_convertvector(bits, Words) << 16);
+#endif
 }
 
 inline void store(float32* to, Floats values, int lanes) {

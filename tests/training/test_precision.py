@@ -1,0 +1,81 @@
+"""These tests check which precision a run takes, and that int8 trains as the others do."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from mtdist import Translator, load_config
+from mtdist.cluster.worker.group import Group
+from mtdist.training import precision
+from mtdist.training.data import TrainingData
+from tests.support.models import CPU
+from tests.support.requirements import needs_int8, slow
+from tests.support.runs import assert_same_state, finish, inject, records
+
+WITH_VNNI = inject(precisions=["int8", "fp32"])
+INT8 = ("--precision", "int8", "--optimizer", "muon", "--rdrop-alpha", 1)
+
+
+def list_precisions(*folders):
+    return {record["precision"] for folder in folders for record in records(folder, "start")}
+
+
+@pytest.mark.parametrize("wanted", ["auto", "int8"])
+def test_nodes_agree_on_the_best_precision_that_both_have(runs, wanted):
+    both = ["fp16", "fp32"]
+    nodes = inject(precisions=["int8", "bf16", *both]), inject(precisions=both)
+    finish(runs.pair("--precision", wanted, "--max-update", 1, env=nodes))
+    assert list_precisions(runs.folder / "node0", runs.folder / "node1") == {"fp16"}
+
+
+@pytest.mark.parametrize(
+    ("options", "is_native", "expected"),
+    [
+        ({"precision": "int8"}, True, "int8"),
+        ({"precision": "auto"}, True, "fp32"),
+        ({"precision": "int8", "compile": True}, True, "fp32"),
+        ({"precision": "int8"}, False, "fp32"),
+    ],
+)
+def test_int8_is_taken_only_if_it_is_asked_for_and_applies(
+    toy_bin, monkeypatch, options, is_native, expected
+):
+    monkeypatch.setattr(precision, "has_fast_int8", lambda device: True)
+    monkeypatch.setattr(precision, "list_fast_precisions", lambda device: ["fp32"])
+    data = TrainingData(load_config(data=toy_bin, **options))
+    data = data if is_native else SimpleNamespace(config=data.config, tokenizer=object())
+    assert precision.agree_on_precision(data, CPU, Group()) == expected
+
+
+@needs_int8
+def test_in_int8_unlike_nodes_that_resume_have_the_weights_of_one_rank(runs):
+    nodes = inject(precisions=["int8", "bf16", "fp32"]), WITH_VNNI
+    finish([runs.alone(*INT8, "--update-freq", 2, "--max-update", 6, env=WITH_VNNI)])
+    for updates in (3, 6):
+        finish(runs.pair(*INT8, "--max-update", updates, env=nodes))
+    assert list_precisions(*(runs.folder / name for name in ("run", "node0", "node1"))) == {"int8"}
+    for name in ("node0", "node1"):
+        assert_same_state(runs.folder / name, runs.folder / "run")
+
+
+@needs_int8
+@pytest.mark.parametrize(
+    "flags", ["", slow("--ddp-backend fully_sharded --checkpoint-activations")], ids=bool
+)
+def test_int8_learns_as_fp32_does(runs, unbroken, flags):
+    finish(runs.pair("--precision", "int8", *flags.split(), env=(WITH_VNNI, WITH_VNNI)))
+    for event in ("train_inner", "valid"):
+        found, exact = (
+            [record["loss"] for record in records(folder, event)]
+            for folder in (runs.folder / "node0", unbroken)
+        )
+        assert exact != found == pytest.approx(exact, rel=0.005)
+
+
+def test_other_commands_take_int8_for_fp32(unbroken):
+    path, lines = unbroken / "checkpoint_last.pt", ["a b c"]
+    found, expected = (
+        Translator(path, precision=name, cpu=True, max_len_b=5).translate_nbest(lines, 2)
+        for name in ("int8", "fp32")
+    )
+    assert found == expected
