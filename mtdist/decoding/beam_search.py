@@ -11,6 +11,7 @@ from mtdist.config.sections.decoding import SearchConfig
 from mtdist.decoding.ensemble import Ensemble
 from mtdist.decoding.next_token import ban_tokens, sample_tokens
 from mtdist.model.cpu.library import call_kernel, has_kernels
+from mtdist.model.device import move_arrays
 from mtdist.model.protocol import IdLists, TranslationModel
 
 _TOKEN_GROUPS = 128
@@ -129,7 +130,7 @@ def beam_search(
                 break
             if len(continuing) < sentences:
                 unfinished = [unfinished[index] for index in continuing]
-                kept = _to_device(np.array(continuing), device)
+                (kept,) = move_arrays(device, np.array(continuing))
                 beams, rows, forced = beams[kept], rows[kept], forced[kept]
         ensemble.reorder(caches, rows.flatten(), kept)
     return [sorted(found, key=lambda hypothesis: -hypothesis.score) for found in finished]
@@ -203,11 +204,7 @@ def _pad_prefixes(prefixes: IdLists, eos: int, device: torch.device) -> Tensor:
     grid = np.full((len(prefixes), max(map(len, prefixes))), eos)
     for index, row in enumerate(grid):
         row[: len(prefixes[index])] = prefixes[index]
-    return _to_device(grid, device)
-
-
-def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    return move_arrays(device, grid)[0]
 
 
 def _collect_finished(

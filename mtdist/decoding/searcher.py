@@ -19,7 +19,7 @@ from mtdist.decoding.beam_search import Hypothesis, beam_search, score_reference
 from mtdist.decoding.ensemble import Ensemble
 from mtdist.decoding.fairseq_order import batch_lines, draw_order, make_batch_limits
 from mtdist.decoding.memory import BatchSplitter
-from mtdist.decoding.sources import fit_sources
+from mtdist.decoding.sources import TruncatedSentences, fit_sources
 from mtdist.text.tokenizer import (
     MAX_UNKNOWN_SHARE,
     MIN_TOKENS_TO_JUDGE,
@@ -47,17 +47,6 @@ class SearchResult:
     hypotheses: list[Hypothesis]
     seconds: float
     """The time that the sentence's batch took, divided by the batch's size."""
-
-
-class _TruncatedSentences(Sentences):
-    """This sequence cuts sentences to `lengths` as they are read. Each keeps its EOS id."""
-
-    def __init__(self, whole: Sequence[Indices | list[int]], lengths: NDArray[np.int32]) -> None:
-        self._whole, self.lengths = whole, lengths
-
-    def __getitem__(self, index: int) -> Indices:  # type: ignore[override]
-        ids = self._whole[index]
-        return np.array([*ids[: self.lengths[index] - 1], ids[-1]], np.int64)
 
 
 class Searcher:
@@ -102,16 +91,10 @@ class Searcher:
         batches = batch_lines(sources, order, make_batch_limits(self._config))
         return self._search(sources, batches, tags=tags)
 
-    def truncate(
-        self,
-        sentences: Sequence[Indices | list[int]],
-        lengths: NDArray[np.int32],
-        noun: str,
-        numbers: Sequence[int],
-    ) -> Sentences:
-        """Cut the sources that are too long, with a warning that gives their `numbers`."""
-        self._warn_of_long_sources(lengths, noun, numbers)
-        return _TruncatedSentences(sentences, lengths.clip(max=self.max_source_positions))
+    def truncate(self, sentences: Sentences) -> Sentences:
+        """Cut the sources that are too long, with a warning that gives their ids."""
+        self._warn_of_long_sources(sentences.lengths, "id", range(len(sentences)))
+        return TruncatedSentences(sentences, self.max_source_positions)
 
     def _warn_of_long_sources(
         self, lengths: NDArray[np.int32], noun: str, numbers: Sequence[int]

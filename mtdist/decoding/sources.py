@@ -1,5 +1,6 @@
 """This module turns a user's lines into what a model reads: ids of text, or clips of speech."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from mtdist.audio.clips import Clip, split_into_clips
 from mtdist.audio.decoding import require_audio_libraries
 from mtdist.config.sections.decoding import SearchConfig
 from mtdist.data.clips import Clips
-from mtdist.data.corpus import Sentences, SentencesInMemory
+from mtdist.data.corpus import Indices, Sentences, SentencesInMemory
 from mtdist.text.raw.segments import LineSegmenter, Segment, Segmenter, compute_segment_limit
 from mtdist.text.raw.spans import MarkedText
 from mtdist.text.tokenizer import LanguagePair, Tokenizer
@@ -58,15 +59,26 @@ def make_segmenter(
     return LineSegmenter(tokenizer, languages, limit, splits)
 
 
-def fit_sources(sources: Sequence[list[int] | Clip], limit: int, suffix_size: int) -> Sentences:
-    """Return the sources of some segments, with at most `limit` ids in each that is text.
+class TruncatedSentences(Sentences):
+    """This sequence cuts sentences to `limit` ids as they are read.
 
-    A source loses the end of its text, but keeps the prompt's suffix and the end-of-sentence id.
+    A sentence loses the end of its text, but keeps its prompt's suffix and its EOS id.
     """
+
+    def __init__(self, whole: Sentences, limit: int, suffix_size: int = 0) -> None:
+        self._whole, self._limit, self._kept_end = whole, limit, suffix_size + 1
+        self.lengths = whole.lengths.clip(max=limit)
+        self.checksum = zlib.crc32(self.lengths.tobytes(), whole.checksum)
+
+    def __getitem__(self, index: int) -> Indices:  # type: ignore[override]
+        ids = self._whole[index]
+        excess = np.s_[self._limit - self._kept_end : -self._kept_end]
+        return np.delete(ids, excess) if len(ids) > self._limit else ids
+
+
+def fit_sources(sources: Sequence[list[int] | Clip], limit: int, suffix_size: int) -> Sentences:
+    """Return the sources of some segments, with at most `limit` ids in each that is text."""
     if clips := [source for source in sources if isinstance(source, Clip)]:
         return Clips.from_list(clips)
-    excess = np.s_[limit - 1 - suffix_size : -1 - suffix_size]
-    texts = (source for source in sources if isinstance(source, list))
-    return SentencesInMemory(
-        [np.delete(ids, excess).tolist() if len(ids) > limit else ids for ids in texts]
-    )
+    texts = [source for source in sources if isinstance(source, list)]
+    return TruncatedSentences(SentencesInMemory(texts), limit, suffix_size)

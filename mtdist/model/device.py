@@ -5,6 +5,7 @@ import re
 import socket
 import warnings
 
+import numpy as np
 import torch
 
 from mtdist.config.sections.device import DeviceChoice, Precision
@@ -98,6 +99,11 @@ def get_default_generator(device: torch.device) -> torch.Generator:
     if device.type == "cuda":
         return torch.cuda.default_generators[device.index]
     return torch.default_generator
+
+
+def move_arrays(device: torch.device, *arrays: np.ndarray) -> list[torch.Tensor]:
+    """Return the arrays as tensors on the device. The host does not wait for them."""
+    return [torch.from_numpy(array).to(device, non_blocking=True) for array in arrays]
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -12,7 +12,6 @@ from mtdist.cluster.net.messages import Resumed
 from mtdist.cluster.worker.backend import Connection
 from mtdist.cluster.worker.supervisor_link import RestartRequested, SupervisorLink
 from mtdist.config.commands.train import TrainConfig
-from mtdist.config.sections.device import Precision
 from mtdist.data.batching import BatchLimits
 from mtdist.errors import MtdistError
 from mtdist.model.device import describe_device
@@ -22,6 +21,7 @@ from mtdist.training.loss_scaler import LossScaler
 from mtdist.training.model_state import ModelState
 from mtdist.training.optim.warmup import choose_default_warmup, log_default_warmup
 from mtdist.training.parallel.timing import RankTimings
+from mtdist.training.precision import agree_on_precision
 from mtdist.training.reports.dashboards import Dashboards
 from mtdist.training.reports.monitor import Monitor
 from mtdist.training.reports.reporter import Reporter
@@ -42,11 +42,7 @@ _FP32_BYTES = 4
 
 @contextmanager
 def build_trainer(
-    data: TrainingData,
-    device: torch.device,
-    precision: Precision,
-    connection: Connection,
-    supervisor: SupervisorLink,
+    data: TrainingData, device: torch.device, connection: Connection, supervisor: SupervisorLink
 ) -> Iterator[Trainer]:
     """Yield a trainer that is ready to train, and close its outputs after the block."""
     # Load the model and the state of the run.
@@ -54,6 +50,9 @@ def build_trainer(
     folder = open_save_folder(saving.save_dir, group, no_save=saving.no_save)
     start = find_starting_point(data, folder, group, supervisor)
     config = data.config = replace(data.config, model=start.model)
+    precision = agree_on_precision(config, start, device, group)
+    hardware = f"{describe_device(device)} in {precision}"
+    logger.info("training on %s", hardware)
     data.log_vocabularies_and_validation()
     is_restored, is_resumed = start.is_restored, start.is_resumed
     state = ModelState(config, start, device, precision, group)
@@ -77,7 +76,6 @@ def build_trainer(
     saver = Saver(folder, files, saving, group, supervisor)
     dashboards = Dashboards(config, state.run_id, is_enabled=group.rank == 0)
     reporter = Reporter(config, train_state, files, dashboards)
-    hardware = f"{describe_device(device)} in {precision}"
     monitor = Monitor(optimization, train_state, step.timings, connection, hardware, supervisor)
     scaler = LossScaler(
         optimization, precision, config.count_micro_batches_per_update(1), train_state

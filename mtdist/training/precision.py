@@ -5,31 +5,36 @@ import logging
 import torch
 
 from mtdist.cluster.worker.group import Group
+from mtdist.config.commands.train import TrainConfig
 from mtdist.config.sections.device import Precision
 from mtdist.model.device import DTYPES, describe_device, has_fast_int8, list_fast_precisions
-from mtdist.text.native_tokenizer import NativeTokenizer
-from mtdist.training.data import TrainingData
+from mtdist.text.pretrained.tokenizer import PretrainedTokenizer
+from mtdist.training.saving.starting import StartingPoint
 
 logger = logging.getLogger(__name__)
 
 
-def agree_on_precision(data: TrainingData, device: torch.device, group: Group) -> Precision:
-    """Return --precision, or the best precision that is fast on every rank.
+def agree_on_precision(
+    config: TrainConfig, start: StartingPoint, device: torch.device, group: Group
+) -> Precision:
+    """Return --precision, or the best precision that suits the model and is fast on every rank.
 
     That is for `auto`, and for `int8` where it does not apply, so that one recipe suits any node.
     """
-    supported, wanted = list_fast_precisions(device), data.config.device.precision
-    if wanted == "int8":
-        # transformers' layers and compiled ones do not call the int8 kernel.
-        is_native = isinstance(data.tokenizer, NativeTokenizer)
-        if is_native and not data.config.parallel.compile and has_fast_int8(device):
-            supported = ["int8", *supported]
-    elif wanted != "auto":
+    supported, wanted = list_fast_precisions(device), config.device.precision
+    if wanted not in ("auto", "int8"):
         if wanted not in supported:
             logger.warning(
                 "%s is slow on %s: try --precision auto", wanted, describe_device(device)
             )
         return wanted
+    if start.pretrained:
+        assert isinstance(start.tokenizer, PretrainedTokenizer)
+        if start.tokenizer.family.overflows_fp16(start.pretrained.config):
+            supported = [precision for precision in supported if precision != "fp16"]
+    # Compiled layers do not call the int8 kernel, and neither do transformers' own.
+    elif wanted == "int8" and not config.parallel.compile and has_fast_int8(device):
+        supported = ["int8", *supported]
     return _choose_shared(supported, group)
 
 

@@ -18,7 +18,6 @@ from mtdist.model.device import describe_device, is_out_of_memory, pick_device
 from mtdist.training.build import build_trainer
 from mtdist.training.data import TrainingData
 from mtdist.training.out_of_memory import make_model_too_large_error
-from mtdist.training.precision import agree_on_precision
 from mtdist.training.result import write_result
 from mtdist.training.saving.restore_file import require_restore_file_in_group
 from mtdist.training.validation.ending import conclude_run
@@ -37,10 +36,8 @@ def main() -> None:
             supervisor, config.cluster, device, before_measuring=check_restore_file
         )
         _split_cores_between_ranks(connection.group)
-        precision = agree_on_precision(data, device, connection.group)
-        logger.info("training on %s in %s", describe_device(device), precision)
         try:
-            with build_trainer(data, device, precision, connection, supervisor) as trainer:
+            with build_trainer(data, device, connection, supervisor) as trainer:
                 trainer.train()
                 write_result(conclude_run(trainer, supervisor.heartbeat))
         except Exception as error:

@@ -15,6 +15,7 @@ from mtdist.decoding.beam_search import beam_search
 from mtdist.decoding.searcher import Searcher
 from mtdist.interop.loading import load_checkpoint
 from mtdist.text.tokenizer import LanguagePair
+from mtdist.training import precision
 from tests.pretrained.test_families import CPU, EN_DE, pad
 from tests.support.decoder_only import KINDS
 from tests.support.exports import run_export, run_python
@@ -213,6 +214,7 @@ def test_the_prompt_is_stored_and_every_export_translates_alike(kind, finetune, 
         for found, (best,) in zip(names["translate"](SENTENCES), expected, strict=True):
             # A random model writes stray bytes, and special tokens at which only mtdist stops.
             start = "".join(best.text.split())[:8]
+            assert start
             assert "".join(found.replace("\ufffd", "").split()).startswith(start), to
     reread = Translator(tmp_path / "huggingface", **GREEDY)
     assert reread.translate_nbest(SENTENCES, 1) == expected
@@ -273,6 +275,16 @@ def test_all_layers_share_one_compilation_for_every_batch(kind, finetune, monkey
 )
 def test_a_flag_that_does_not_suit_is_refused(kind, flags, message, finetune, tiny_model):
     assert message in finetune(tiny_model(kind), *flags, exit_code=2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "wanted", "expected"), [("gemma3", "auto", "fp32"), ("llama", "int8", "fp16")]
+)
+def test_the_precision_suits_the_model(kind, wanted, expected, finetune, tiny_model, monkeypatch):
+    monkeypatch.setattr(precision, "has_fast_int8", lambda device: True)
+    monkeypatch.setattr(precision, "list_fast_precisions", lambda device: ["fp16", "fp32"])
+    output = finetune(kind, "--precision", wanted, "--max-update", 1)
+    assert f") in {expected}\n" in output
 
 
 @pytest.mark.parametrize(

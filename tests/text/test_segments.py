@@ -18,9 +18,10 @@ def read_and_copy(line, tokenizer=None, max_tokens=100, splits=True):
     """Return what a model reads of a line, and the translation if that model copies its input."""
     tokenizer = tokenizer or make_tokenizer()
     segmented = LineSegmenter(tokenizer, EN_DE, max_tokens, splits).segment([line])
-    assert not splits or all(len(ids) <= max_tokens for ids in segmented.sources)
-    read = [tokenizer.decode(ids, side="source") for ids in segmented.sources]
-    return read, *segmented.join(segmented.sources)
+    sources = [segment.source for segment in segmented.segments]
+    assert not splits or all(len(ids) <= max_tokens for ids in sources)
+    read = [tokenizer.decode(ids, side="source") for ids in sources]
+    return read, *segmented.join(sources)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +118,7 @@ def test_text_in_pieces_keeps_its_own_placeholders():
 
 def test_each_sentence_asks_for_the_target_language():
     tokenizer = make_tokenizer(EN_DE, EN_FR)
-    sources = LineSegmenter(tokenizer, EN_FR, 100).segment([TWO]).sources
+    sources = [s.source for s in LineSegmenter(tokenizer, EN_FR, 100).segment_line(TWO)]
     assert [ids[:1] for ids in sources] == [tokenizer.get_source_prefix(EN_FR)] * 2
 
 

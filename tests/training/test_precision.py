@@ -7,7 +7,6 @@ import pytest
 from mtdist import Translator, load_config
 from mtdist.cluster.worker.group import Group
 from mtdist.training import precision
-from mtdist.training.data import TrainingData
 from tests.support.models import CPU
 from tests.support.requirements import needs_int8, slow
 from tests.support.runs import assert_same_state, finish, inject, records
@@ -29,22 +28,18 @@ def test_nodes_agree_on_the_best_precision_that_both_have(runs, wanted):
 
 
 @pytest.mark.parametrize(
-    ("options", "is_native", "expected"),
+    ("options", "expected"),
     [
-        ({"precision": "int8"}, True, "int8"),
-        ({"precision": "auto"}, True, "fp32"),
-        ({"precision": "int8", "compile": True}, True, "fp32"),
-        ({"precision": "int8"}, False, "fp32"),
+        ({"precision": "int8"}, "int8"),
+        ({"precision": "auto"}, "fp32"),
+        ({"precision": "int8", "compile": True}, "fp32"),
     ],
 )
-def test_int8_is_taken_only_if_it_is_asked_for_and_applies(
-    toy_bin, monkeypatch, options, is_native, expected
-):
+def test_int8_is_taken_only_if_it_is_asked_for_and_applies(monkeypatch, options, expected):
     monkeypatch.setattr(precision, "has_fast_int8", lambda device: True)
     monkeypatch.setattr(precision, "list_fast_precisions", lambda device: ["fp32"])
-    data = TrainingData(load_config(data=toy_bin, **options))
-    data = data if is_native else SimpleNamespace(config=data.config, tokenizer=object())
-    assert precision.agree_on_precision(data, CPU, Group()) == expected
+    config, start = load_config(data=".", **options), SimpleNamespace(pretrained=None)
+    assert precision.agree_on_precision(config, start, CPU, Group()) == expected
 
 
 @needs_int8

@@ -51,9 +51,7 @@ class _GenerateCommand:
         self._tag_length = len(tokenizer.get_source_prefix(direction))
         self._sources = tag_sources(sources, tokenizer, direction)
         if config.truncate_source:
-            self._sources = self._searcher.truncate(
-                self._sources, self._sources.lengths, "id", range(len(sources))
-            )
+            self._sources = self._searcher.truncate(self._sources)
 
         # Back-translation pairs the S and H lines, so both need the form that preprocess was given.
         if data_bin.is_from_raw_text and self._references is None and not options.remove_bpe:

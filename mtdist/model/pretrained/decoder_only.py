@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from mtdist.config.sections.optimization import ModelPart
 from mtdist.errors import ConfigError
-from mtdist.model.pretrained.model import PretrainedModel, move_arrays, pad_rows, pad_sentences
+from mtdist.model.device import move_arrays
+from mtdist.model.pretrained.model import PretrainedModel, pad_rows, pad_sentences
 from mtdist.model.pretrained.prompt_attention import (
     PROMPT_ATTENTION,
     KeysAndValues,

@@ -10,7 +10,8 @@ import transformers
 from torch import Tensor, nn
 
 from mtdist.config.sections.optimization import ModelPart
-from mtdist.model.pretrained.model import PretrainedModel, move_arrays, pad_rows, pad_sentences
+from mtdist.model.device import move_arrays
+from mtdist.model.pretrained.model import PretrainedModel, pad_rows, pad_sentences
 from mtdist.model.protocol import IdLists, Sources
 from mtdist.text.pretrained.tokenizer import PretrainedTokenizer
 

@@ -156,8 +156,3 @@ def pad_sentences(sentences: IdLists, pad: int) -> tuple[np.ndarray, np.ndarray]
 def pad_rows(indices: np.ndarray) -> np.ndarray:
     """Add indices of no meaning, up to the multiple of rows that the loss computes in."""
     return np.pad(indices, (0, -len(indices) % ROW_MULTIPLE))
-
-
-def move_arrays(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
-    """Return the arrays as tensors on the device. The host does not wait for them."""
-    return [torch.from_numpy(array).to(device, non_blocking=True) for array in arrays]

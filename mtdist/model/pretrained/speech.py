@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from mtdist.audio.clips import MAX_SECONDS, Clip
 from mtdist.audio.decoding import SAMPLE_RATE
+from mtdist.model.device import move_arrays
 from mtdist.model.pretrained.encoder_decoder import DecoderCache, EncoderDecoderModel
-from mtdist.model.pretrained.model import move_arrays
 from mtdist.text.pretrained.tokenizer import PretrainedTokenizer
 
 _WINDOW_SAMPLES, _HOP_SAMPLES = 400, 160

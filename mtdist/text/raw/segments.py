@@ -202,12 +202,12 @@ class SegmentedLines:
     lines: list[list[Segment]]
 
     @property
-    def sources(self) -> list[list[int] | Clip]:
-        """The source of every segment that needs the model."""
-        return [segment.source for line in self.lines for segment in line if segment.source]
+    def segments(self) -> list[Segment]:
+        """The segments that need the model."""
+        return [segment for line in self.lines for segment in line if segment.source]
 
     def join(self, outputs: Sequence[Sequence[int]]) -> list[str]:
-        """Return one translation for each line, given the model's output for each source."""
+        """Return one translation for each line, given the model's output for each segment."""
         remaining, decode = iter(outputs), self.segmenter.decode
         return [
             join_sentences([decode(s, next(remaining) if s.source else ()) for s in line])

@@ -53,7 +53,7 @@ class TextSearch:
     ) -> list[str]:
         """Return one translation for each line. Every rank must call this."""
         segmented, found = self._segment(model, lines, languages), dict[Segment, list[int]]()
-        while pending := [s for s in _list_segments(segmented) if s not in found]:
+        while pending := [s for s in segmented.segments if s not in found]:
             parts = {}
             for index, (ids, is_cut) in self._search_all(
                 model, pending, segmented.segmenter
@@ -63,7 +63,7 @@ class TextSearch:
             # A long segment whose translation reached the length limit goes again, in parts.
             shorter = [[p for s in line for p in parts.get(s) or [s]] for line in segmented.lines]
             segmented = replace(segmented, lines=shorter)
-        return segmented.join([found[segment] for segment in _list_segments(segmented)])
+        return segmented.join([found[segment] for segment in segmented.segments])
 
     def dry_run(
         self, model: TranslationModel, texts: Sequence[tuple[Sequence[str], LanguagePair]]
@@ -76,7 +76,7 @@ class TextSearch:
         batches = [
             batch
             for segmented in (self._segment(model, *text) for text in texts)
-            for batch in self._make_batches(model, _list_segments(segmented), segmented.segmenter)
+            for batch in self._make_batches(model, segmented.segments, segmented.segmenter)
         ]
         if not batches:
             return 0.0
@@ -144,8 +144,3 @@ class TextSearch:
             )
         self.heartbeat()
         return [(best.tokens, best.reached_limit) for best, *_ in found]
-
-
-def _list_segments(segmented: SegmentedLines) -> list[Segment]:
-    """Return the segments that need the model."""
-    return [segment for line in segmented.lines for segment in line if segment.source]

@@ -59,7 +59,7 @@ def work():
             }
             counters.clear()
             data = TrainingData(build(TrainConfig, options | own))
-            with build_trainer(data, device, "fp32", connection, supervisor) as run:
+            with build_trainer(data, device, connection, supervisor) as run:
                 run.train()
             graphs, breaks = counters["stats"]["unique_graphs"], list(counters["graph_break"])
             compiled[folder_name(combination)] = {"graphs": graphs, "breaks": breaks}

@@ -86,6 +86,11 @@ class Family:
         return 1024
 
     @classmethod
+    def overflows_fp16(cls, config: Values) -> bool:
+        """Return whether the model's activations pass the range of fp16."""
+        return False
+
+    @classmethod
     def find_tags(cls, tokens: Iterable[str]) -> dict[str, str]:
         """Return the language tags among `tokens`, by their codes."""
         matches = map(re.compile(cls.tag_pattern).fullmatch, tokens) if cls.tag_pattern else ()
