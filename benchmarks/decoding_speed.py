@@ -20,7 +20,7 @@ TARGET = 2.0
 TRAINING = (
     f"--config multi30k {contest.SHAPES['tiny']} --activation-fn relu --dropout 0.12 "
     "--label-smoothing 0.1 --rdrop-alpha 0 --distributed-world-size 2 --max-epoch 4 "
-    "--disable-validation"
+    "--disable-validation --precision auto"
 )
 FLAGS = "data-bin --path fairseq/model.pt --gen-subset valid --beam 5 --max-tokens 4096"
 

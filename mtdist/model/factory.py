@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mtdist.config.sections.model import ModelConfig
+from mtdist.errors import DataError
 from mtdist.model.native.transformer import Transformer
 from mtdist.model.pretrained.spec import PretrainedSpec, require_library
 from mtdist.model.protocol import TranslationModel
@@ -34,6 +35,11 @@ def build_model(
     with _SkipInitialization():
         model = build_model(config, tokenizer)
     for name, parameter in model.named_weights().items():
+        if weights[name].shape != parameter.shape:  # which the C++ kernels would not notice
+            raise DataError(
+                f"The model is damaged: {name} has the shape {list(weights[name].shape)}, but its "
+                f"options give {list(parameter.shape)}."
+            )
         parameter.data = weights[name]
     return model.eval()
 

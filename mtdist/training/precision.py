@@ -35,7 +35,13 @@ def agree_on_precision(
     # Compiled layers do not call the int8 kernel, and neither do transformers' own.
     elif wanted == "int8" and not config.parallel.compile and has_fast_int8(device):
         supported = ["int8", *supported]
-    return _choose_shared(supported, group)
+    agreed = _choose_shared(supported, group)
+    if wanted == "int8" and agreed != wanted:
+        logger.info(
+            "int8 does not apply. It needs CPUs with AVX-512 VNNI but without AMX, mtdist's own "
+            "transformer, and no --compile."
+        )
+    return agreed
 
 
 def agree_on_muon_dtype(precision: Precision, device: torch.device, group: Group) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 import platform
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
@@ -15,9 +16,10 @@ from mtdist.model.cpu.dropout import Dropout
 from mtdist.model.cpu.linear import Ending
 from mtdist.model.cpu.norms import LayerNorm, normalize
 from mtdist.model.cross_entropy import CrossEntropy, normalize_logits
+from mtdist.model.native import layers
 from mtdist.model.native.packing import pack
 from tests.support.faults.gpu_path import remove_kernels
-from tests.support.models import CPU
+from tests.support.models import CPU, random_model
 from tests.support.requirements import needs_avx512, slow
 
 TOLERANCES = {torch.float32: 2e-6, torch.bfloat16: 6e-3}
@@ -247,7 +249,7 @@ def apply_linear_kernel(x, weight, bias, before, ending):
 
 @on_avx512
 @pytest.mark.parametrize("ending", Ending, ids=lambda ending: ending.name)
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [1, 5])
 def test_the_linear_layer_of_decoding(ending, threads):
     torch.set_num_threads(threads)
     for rows, inputs, outputs in product([1, 16, 17, 41], [1, 17, 192, 1601], [1, 47, 49, 600]):
@@ -265,6 +267,15 @@ def test_an_activation_is_exact_over_its_whole_range_and_keeps_a_nan(ending):
     found = apply_linear_kernel(x, torch.ones(1, 1), None, x, ending)
     exact = ENDINGS[ending](x.double(), None)
     torch.testing.assert_close(found.double(), exact, rtol=3e-7, atol=5e-7, equal_nan=True)
+
+
+@on_avx512
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_a_search_takes_each_layers_step_in_one_call(activation):
+    model = random_model(activation_fn=activation).eval()
+    with torch.inference_mode(), mock.patch.object(layers, "call_kernel") as call:
+        model.decode_step(torch.tensor([2]), model.start_decoding([[5, 2]]))
+    assert call.call_count == len(model.decoder.layers)
 
 
 def test_no_result_depends_on_the_number_of_threads():

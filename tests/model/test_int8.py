@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mtdist.model.cpu import int8
-from mtdist.model.cpu.linear import use_int8
+from mtdist.model.cpu.linear import Linear, use_int8
 from tests.support.models import CPU, random_model, random_sentences
 from tests.support.requirements import needs_int8
 
@@ -63,13 +63,13 @@ def test_a_matrix_with_gaps_in_both_directions():
 @pytest.mark.parametrize("is_transposed", [False, True])
 @pytest.mark.parametrize("small", [-1e-4, 1e-3])
 def test_a_gradient_keeps_values_far_below_one_step(is_transposed, small):
-    a = torch.full((4000, 256), small)
+    a = torch.full((20, 256), small)
     a[:, 0] = 1
     a, b = lay_out(a, is_transposed), torch.ones(256, 1).bfloat16()
     b[0] = 0
     assert not int8.multiply(a, b).any()
-    mean = int8.multiply(a, b, is_gradient=True).float().mean().item()
-    assert mean == pytest.approx(255 * small, rel=0.02)
+    draws = torch.cat([int8.multiply(a, b, is_gradient=True) for _ in range(1500)], dim=1)
+    assert draws.float().mean(1).tolist() == pytest.approx([255 * small] * 20, rel=0.1)
 
 
 @pytest.mark.parametrize(("left", "right"), ORIENTATIONS)
@@ -87,8 +87,16 @@ def test_the_result_does_not_depend_on_the_number_of_threads():
     a, b, results = torch.randn(600, 200).bfloat16(), torch.randn(600, 70).bfloat16(), []
     for threads in (1, 2, 7):
         torch.set_num_threads(threads)
+        torch.manual_seed(1)
         results.append(int8.multiply(a.T, b, is_gradient=True))
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_a_linear_layer_without_a_bias():
+    layer, x = Linear(30, 20, bias=False).bfloat16(), torch.randn(9, 30).bfloat16()
+    use_int8(layer)
+    layer(x).sum().backward()
+    assert measure_error(layer.weight.grad, x.double().sum(0).expand(20, -1)) < 0.03
 
 
 @pytest.mark.parametrize("frozen", [[], ["encoder"], ["embeddings"]], ids=str)

@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,6 +7,8 @@ import torch.nn.functional as F
 
 import mtdist.model.cpu.linear
 import mtdist.model.loss
+from mtdist.errors import DataError
+from mtdist.model.factory import build_model
 from mtdist.model.native.kv_cache import KVCache
 from mtdist.model.native.packing import pack_pairs
 from mtdist.text.dictionary import EOS, UNK
@@ -115,6 +118,14 @@ def test_the_cache_follows_hypotheses_that_branch_and_end():
         model.reorder_cache(cache, parents, kept if one_ends else None)
         sources = sources[one_ends:]
         written = torch.cat([written[parents], torch.randint(3, 40, (len(parents), 1))], dim=1)
+
+
+def test_weights_of_another_shape_are_refused():
+    model = random_model()
+    weights = model.named_weights() | {"decoder.layers.0.fc2.weight": torch.ones(16, 4)}
+    sizes = SimpleNamespace(source_size=40, target_size=40)
+    with pytest.raises(DataError, match=r"fc2.weight has the shape \[16, 4\], but its options"):
+        build_model(model.config, sizes, weights)
 
 
 def test_the_kv_cache_holds_shared_tokens_once_and_drops_abandoned_ones():

@@ -7,9 +7,9 @@ import pytest
 
 _CPU_INFO = Path("/proc/cpuinfo")
 # The CPU is asked, and not the kernels, so that a build that lacks one fails.
-_CPU_FLAGS = _CPU_INFO.read_text().split() if _CPU_INFO.exists() else []
-needs_int8 = pytest.mark.skipif("avx512_vnni" not in _CPU_FLAGS, reason="int8 needs AVX-512 VNNI")
-needs_avx512 = pytest.mark.skipif("avx512f" not in _CPU_FLAGS, reason="this kernel needs AVX-512")
+CPU_FLAGS = _CPU_INFO.read_text().split() if _CPU_INFO.exists() else []
+needs_int8 = pytest.mark.skipif("avx512_vnni" not in CPU_FLAGS, reason="int8 needs AVX-512 VNNI")
+needs_avx512 = pytest.mark.skipif("avx512f" not in CPU_FLAGS, reason="this kernel needs AVX-512")
 
 
 def slow(*values, id=None):

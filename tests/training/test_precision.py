@@ -1,15 +1,22 @@
 """These tests check which precision a run takes, and that int8 trains as the others do."""
 
+from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
+from torch import nn
 
 from mtdist import Translator, load_config
 from mtdist.cluster.worker.group import Group
+from mtdist.model.cpu import int8
 from mtdist.training import precision
+from mtdist.training.data import TrainingData
 from tests.support.models import CPU
-from tests.support.requirements import needs_int8, slow
-from tests.support.runs import assert_same_state, finish, inject, records
+from tests.support.requirements import CPU_FLAGS, needs_int8, slow
+from tests.support.runs import RECIPE, assert_same_state, finish, inject, records
+from tests.support.steps import make_step, take_update
 
 WITH_VNNI = inject(precisions=["int8", "fp32"])
 INT8 = ("--precision", "int8", "--optimizer", "muon", "--rdrop-alpha", 1)
@@ -65,6 +72,23 @@ def test_int8_learns_as_fp32_does(runs, unbroken, flags):
             for folder in (runs.folder / "node0", unbroken)
         )
         assert exact != found == pytest.approx(exact, rel=0.005)
+
+
+@needs_int8
+def test_an_update_takes_all_three_products_of_every_matrix_in_int8(toy_bin):
+    config = load_config(RECIPE, data=toy_bin)
+    data = TrainingData(config)
+    step, corpus = make_step(config, data.tokenizer, Group(), CPU, "int8"), data.open_corpus(1)
+    with mock.patch.object(int8, "multiply", wraps=int8.multiply) as multiply:
+        take_update(step, corpus, [np.arange(20)])
+    matrices = sum(isinstance(module, nn.Linear) for module in step.state.gather_model().modules())
+    kinds = Counter(call.kwargs.get("is_gradient", False) for call in multiply.call_args_list)
+    assert kinds == {False: matrices, True: 2 * matrices}
+
+
+@needs_int8
+def test_a_cpu_with_vnni_takes_int8_unless_it_has_amx():
+    assert precision.has_fast_int8(CPU) == ("amx_tile" not in CPU_FLAGS)
 
 
 def test_other_commands_take_int8_for_fp32(unbroken):

@@ -26,7 +26,8 @@ class DeviceConfig(DeviceChoice):
     precision: Annotated[Literal["auto", Precision], Flag(shorthands=("fp16", "bf16"))] = "auto"
     """The number format to compute in: bf16, fp16, fp32 or int8. With auto, training uses the best
     of the first three that every node supports, and the other commands use fp32. int8 trains
-    mtdist's own transformer faster on CPUs with AVX-512 VNNI, and means auto everywhere else."""
+    mtdist's own transformer faster on CPUs with AVX-512 VNNI but without AMX. Anywhere else, and
+    with --compile, it means auto."""
 
     @property
     def inference_precision(self) -> Precision:

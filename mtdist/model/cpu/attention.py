@@ -37,7 +37,7 @@ def attend_in_spans(
     assert len(query_spans.bounds) == len(key_spans.bounds)
     head_width = sum(x.size(1) for x in projections) // 3 // heads
     sizes = len(key_spans.bounds), heads, head_width
-    settings = *sizes, causal, float(dropout), draw_seed(dropout)
+    settings = *sizes, causal, float(dropout), draw_seed() if dropout else 0
     function = _Attend.apply if torch.is_grad_enabled() else _attend  # which is quicker
     result: Tensor = function(query_spans, key_spans, settings, *projections)
     return result

@@ -27,7 +27,7 @@ class Dropout(nn.Module):
 def apply_dropout(x: Tensor, probability: float, residual: Tensor | None = None) -> Tensor:
     """Return `dropout(x) + residual`. Adding a residual may overwrite `x`."""
     if 0 < probability < 1 and has_kernels(x):
-        result: Tensor = _Dropout.apply(x, residual, probability, draw_seed(probability))
+        result: Tensor = _Dropout.apply(x, residual, probability, draw_seed())
         return result
     x = F.dropout(x, probability) if probability else x
     return x if residual is None else x.add_(residual)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mtdist.model.cpu.library import call_kernel, has_kernel
+from mtdist.model.cpu.library import call_kernel, draw_seed, has_kernel
 
 _PANEL_ROWS = 16
 # A strip of a transposed matrix is wider, so that it is read in longer runs.
@@ -38,15 +38,15 @@ def multiply(
 ) -> Tensor:
     """Return `a @ b + bias` outside autograd, and write the fp32 sums of a's rows to `row_sums`.
 
-    If `a` is a gradient, it is rounded without bias. Most of the logits' gradient is far smaller
-    than one step of int8, and rounding to the nearest would drop it.
+    If `a` is a gradient, it is rounded at random and without bias. Most of the logits' gradient is
+    far smaller than one step of int8, and rounding to the nearest would drop it.
     """
     assert a.size(1) == b.size(0) > 0
     result = a.new_empty(len(a), b.size(1))
     most = _STRIP_PANELS if a.stride(1) == 1 else _TRANSPOSED_STRIP_PANELS
     strip_rows = _PANEL_ROWS * min(most, max(1, len(a) // _PANEL_ROWS // torch.get_num_threads()))
-    factors = _Factor(a), _Factor(b.T)
-    call_kernel("multiply_int8", a.dtype, *factors, bias, result, row_sums, is_gradient, strip_rows)
+    factors, seed = (_Factor(a), _Factor(b.T)), draw_seed() if is_gradient else 0
+    call_kernel("multiply_int8", a.dtype, *factors, bias, result, row_sums, seed, strip_rows)
     return result
 
 
@@ -54,7 +54,7 @@ class Int8Linear(torch.autograd.Function):
     """This function computes all three products of a linear layer in int8."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         return multiply(x, weight.T, bias)
 
@@ -66,4 +66,4 @@ class Int8Linear(torch.autograd.Function):
             return x_grad, None, None
         bias_grad = torch.empty(len(weight))
         weight_grad = multiply(grad.T, x, is_gradient=True, row_sums=bias_grad)
-        return x_grad, weight_grad, bias_grad.to(weight.dtype)
+        return x_grad, weight_grad, bias_grad.to(weight.dtype) if ctx.needs_input_grad[2] else None

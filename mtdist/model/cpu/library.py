@@ -62,9 +62,9 @@ def call_kernel(name: str, dtype: torch.dtype, *arguments: Argument) -> None:
     getattr(library, name)(*map(_convert_argument, arguments))
 
 
-def draw_seed(probability: float) -> int:
-    """Draw a dropout mask's seed from the default generator, which checkpointing replays."""
-    return int(torch.randint(2**63 - 1, ())) if probability else 0
+def draw_seed() -> int:
+    """Draw a kernel's seed from the default generator, which checkpointing replays."""
+    return int(torch.randint(2**63 - 1, ()))
 
 
 def _convert_argument(argument: Argument) -> object:

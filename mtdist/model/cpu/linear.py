@@ -34,7 +34,7 @@ def has_decoding_kernels(x: Tensor) -> bool:
 
 
 def _apply_kernel(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    assert (x.size(1), x.dtype) == (weight.size(1), weight.dtype)
+    assert (x.shape[1:], x.dtype) == (weight.shape[1:], weight.dtype)
     result = x.new_empty(len(x), len(weight))
     tensors = x.contiguous(), weight, bias, result
     call_kernel("linear", x.dtype, *tensors, *x.shape, len(weight), Ending.STORE)

@@ -67,7 +67,7 @@ struct Panel {
   Ints sums;  // of each line's signed values
 
   template <Form form>
-  void quantize(const Factor& factor, Index line, Index start) {
+  void quantize(const Factor& factor, Index line, Index start, uint32_t seed = 0) {
     const Index count = std::min(BLOCK, factor.depth - start), steps = divide_up(count, 4);
     Words pairs[BLOCK / 2];
     factor.read_pairs(line, start, count, pairs);
@@ -83,7 +83,7 @@ struct Panel {
 
     // Adding 384 puts a value's whole part, plus 128, in bits 15 to 22 of the float. The fraction
     // that is added with it is 0.5, or for dithering one of an evenly spread sequence.
-    Words phase = number_lanes(line) * 0xc13fa9a9 + uint32_t(start / 4) * 0x91e10da5;
+    Words phase = number_lanes(line) * 0xc13fa9a9 + (uint32_t(start / 4) * 0x91e10da5 + seed);
     Ints total = {};
     for (Index step = 0; step < steps; ++step, phase += 0x91e10da5) {
       const Floats offset = form == Form::DITHERED ? Floats(Words(broadcast(384)) | phase >> 17)
@@ -113,14 +113,14 @@ class Strip {
         waiting(allocate<Floats>(max_rows * (columns / LANES + TILE_VECTORS))) {}
 
   // Takes the block of `a` that begins at this row and depth.
-  void quantize(Index row, Index start, bool dithers, float* row_sums) {
+  void quantize(Index row, Index start, Index dither_seed, float* row_sums) {
     first_row = row, rows = std::min(max_rows, a.lines - row);
     is_first = start == 0, is_last = start + BLOCK >= a.depth;
     steps = divide_up(std::min(BLOCK, a.depth - start), 4);
     for_each_vector(rows, [&](Index i, int lanes) {
       Panel& panel = left[i / LANES];
-      if (dithers) {
-        panel.quantize<Form::DITHERED>(a, row + i, start);
+      if (dither_seed) {
+        panel.quantize<Form::DITHERED>(a, row + i, start, dither_seed);
       } else {
         panel.quantize<Form::UNSIGNED>(a, row + i, start);
       }
@@ -190,10 +190,10 @@ class Strip {
 }  // namespace
 
 // Computes `result` = a @ b + bias, and the sums of a's rows. The bias and the sums may be null.
-// With `dithers`, `a` is rounded up or down without bias, which keeps a gradient's small values.
+// With a seed, `a` is rounded up or down without bias, which keeps a gradient's small values.
 // The result does not depend on `strip_rows`, which is a multiple of LANES.
 extern "C" void multiply_int8(Factor a, Factor b, const bfloat16* bias, bfloat16* result,
-                              float* row_sums, Index dithers, Index strip_rows) {
+                              float* row_sums, Index dither_seed, Index strip_rows) {
   const Index blocks = divide_up(a.depth, BLOCK), panels = divide_up(b.lines, LANES);
   const auto right = allocate<Panel>(blocks * panels);
   std::vector<Floats> biases(panels);
@@ -210,7 +210,7 @@ extern "C" void multiply_int8(Factor a, Factor b, const bfloat16* bias, bfloat16
 #pragma omp for
     for (Index row = 0; row < a.lines; row += strip_rows) {
       for (Index block = 0; block < blocks; ++block) {
-        strip.quantize(row, block * BLOCK, dithers, row_sums);
+        strip.quantize(row, block * BLOCK, dither_seed, row_sums);
         strip.multiply(&right[block * panels], biases.data(), result);
       }
     }

@@ -4,6 +4,7 @@
 #include "tiles.h"
 
 #if HAS_DECODING_KERNELS
+#include <omp.h>
 
 namespace {
 
@@ -82,21 +83,29 @@ struct Product {
     });
   }
 
+  // Each task packs its own panels, so no thread waits for another. Threads share out the rows only
+  // if there are too few panels for all of them.
   void multiply_packed() const {
-    const Index all = divide_up(outputs, TILE_COLUMNS), panel_size = depth * TILE_VECTORS;
-    const Index cached = divide_up(all, divide_up(all * TILE_COLUMNS * depth, CACHED_WEIGHTS));
-    const auto panels = allocate<Floats>(cached * panel_size);
+    const Index panels = divide_up(outputs, TILE_COLUMNS), tiles = divide_up(rows, TILE_ROWS);
+    const Index threads = omp_get_max_threads(), panel_size = depth * TILE_VECTORS;
+    const Index rounds = divide_up(panels * TILE_COLUMNS * depth, CACHED_WEIGHTS * threads);
+    const Index groups = std::min(panels, rounds * threads);
+    const Index row_groups = std::max<Index>(1, threads / groups);
 #pragma omp parallel
-    for (Index first = 0; first < all; first += cached) {
-      const Index count = std::min(cached, all - first);
+    {
+      const auto packed = allocate<Floats>(divide_up(panels, groups) * panel_size);
 #pragma omp for
-      for (Index i = 0; i < count; ++i) {
-        pack_panel((first + i) * TILE_COLUMNS, &panels[i * panel_size]);
-      }
-#pragma omp for collapse(2)
-      for (Index row = 0; row < rows; row += TILE_ROWS) {
+      for (Index task = 0; task < groups * row_groups; ++task) {
+        const Index group = task / row_groups, own_rows = task % row_groups;
+        const Index first = group * panels / groups, count = (group + 1) * panels / groups - first;
         for (Index i = 0; i < count; ++i) {
-          multiply_tile(row, (first + i) * TILE_COLUMNS, &panels[i * panel_size]);
+          pack_panel((first + i) * TILE_COLUMNS, &packed[i * panel_size]);
+        }
+        const Index end = (own_rows + 1) * tiles / row_groups;
+        for (Index tile = own_rows * tiles / row_groups; tile < end; ++tile) {
+          for (Index i = 0; i < count; ++i) {
+            multiply_tile(tile * TILE_ROWS, (first + i) * TILE_COLUMNS, &packed[i * panel_size]);
+          }
         }
       }
     }
