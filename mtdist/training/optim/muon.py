@@ -44,13 +44,13 @@ class Muon(Adam):
             for name, parameter in model.named_weights().items()
             if parameter in in_layers and parameter.dim() == 2
         }
-        self._weights = self._split(parameters.master)
-        self._moment_views = [self._split(vector) for (vector,) in self.moments.values()]
         # A CPU has no fast fp16, and one with offloaded weights may lack bf16 too.
         is_fast = parameters.master.is_cuda or (
             dtype == torch.bfloat16 and parameters.device.type == "cpu"
         )
         self._dtype = dtype if is_fast else torch.float32
+        self._weights = self._split(parameters.master)
+        self._moment_views = [self._split(vector) for (vector,) in self.moments.values()]
 
     def _update(self, gradients: LocalTensors, learning_rate: float, steps_taken: int) -> None:
         weights, gradient = self._weights, self._split(gradients[0])
@@ -69,6 +69,8 @@ class Muon(Adam):
                     by_shape[matrix.shape].append(matrix)
             else:
                 others.append(view)
+        if vector.is_cpu and self._dtype == torch.float32:  # a single matrix stays in the cache
+            return _Views(others, [[matrix] for group in by_shape.values() for matrix in group])
         return _Views(others, list(by_shape.values()))
 
     def _step_muon(
