@@ -19,6 +19,7 @@ dropout: 0.15
 attention-dropout: 0.05
 word-dropout: 0.05
 rdrop-alpha: 2
+rdrop-start: 0.2
 label-smoothing: 0.2
 
 optimizer: muon
@@ -30,6 +31,7 @@ weight-decay: 0.15
 clip-norm: 1.0
 max-tokens: 2048
 max-epoch: 25
+precision: int8  # on a CPU that suits it, and otherwise auto
 
 eval-bleu: true
 eval-bleu-args: {beam: 1, max_len_a: 1.5, max_len_b: 10}

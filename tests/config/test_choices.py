@@ -81,6 +81,7 @@ def test_a_corpus_like_multi30k_gets_its_recipe():
     recipe, chosen = flatten(load_config("multi30k", data="bin")), choose(size_of(29_000))
     shape = [name for name in recipe if name.startswith(("encoder_", "decoder_"))]
     rest = "dropout word_dropout rdrop_alpha label_smoothing optimizer lr lr_scheduler max_tokens"
+    rest += " rdrop_start precision"
     assert [name for name in shape + rest.split() if recipe[name] != chosen[name]] == []
     assert (chosen["spm_vocab_size"], chosen["valid_size"]) == (4000, 1000)
     assert 15 < chosen["max_epoch"] < recipe["max_epoch"]
@@ -94,6 +95,12 @@ def test_millions_of_pairs_get_transformer_base():
     assert [name for name in same.split() if recipe[name] != chosen[name]] == []
     assert (chosen["micro_batches_per_update"], chosen["spm_vocab_size"]) == (8, 32_000)
     assert chosen["no_epoch_checkpoints"]
+
+
+def test_only_a_small_model_on_a_cpu_gets_int8():
+    assert choose(size_of(29_000), Hardware(has_gpus=True))["precision"] == "auto"
+    assert choose(size_of(8_000_000))["precision"] == "auto"
+    assert choose(size_of(29_000), precision="fp32")["precision"] == "fp32"
 
 
 def test_one_rank_and_two_get_the_same_choices():

@@ -27,6 +27,7 @@ class Hardware(NamedTuple):
 
     world_size: int = 1
     flops: float = 1e11
+    has_gpus: bool = False
 
 
 def drop_given(choices: Values, given: Values) -> Values:

@@ -36,7 +36,7 @@ def choose_regularization(
     choices: Values = {"dropout": tier.dropout if overfits else 0.1}
     if overfits and may_use_rdrop:
         choices |= {"attention_dropout": 0.05, "word_dropout": 0.05}
-        choices |= {"rdrop_alpha": 2.0, "label_smoothing": 0.2}
+        choices |= {"rdrop_alpha": 2.0, "rdrop_start": 0.2, "label_smoothing": 0.2}
     else:
         choices |= {"attention_dropout": 0.0, "word_dropout": 0.0}
         choices |= {"rdrop_alpha": 0.0, "label_smoothing": 0.1}

@@ -9,7 +9,7 @@ from mtdist.config.choices.validation import choose_retention, choose_validation
 from mtdist.config.options import Values
 
 _MIN_EPOCHS_TO_OVERFIT = 10
-_RDROP_COST = 2  # R-Drop computes every pair twice
+_RDROP_COST = 1.8  # R-Drop computes every pair twice, after the first fifth of the run
 
 
 def choose_training_options(
@@ -18,7 +18,7 @@ def choose_training_options(
     """Choose all options but the data's. `trained_model` holds those of a model to fine-tune."""
     is_finetuning = trained_model is not None
     tier = choose_tier(size, hardware, given, is_finetuning=is_finetuning)
-    # Muon and R-Drop were measured only on the small tiers' own shapes, trained from scratch.
+    # Muon, R-Drop and int8 were measured only in the small tiers, trained from scratch.
     is_own_recipe = not (tier.is_published or is_finetuning or "arch" in given)
 
     planned = count_planned_tokens(tier, size, given)
@@ -26,6 +26,8 @@ def choose_training_options(
     overfits = min(planned, affordable / _RDROP_COST) >= _MIN_EPOCHS_TO_OVERFIT * size.tokens
     choices = choose_regularization(tier, given, overfits=overfits, may_use_rdrop=is_own_recipe)
     choices |= trained_model or choose_shape(tier, given)
+    if is_own_recipe:
+        choices["precision"] = "auto" if hardware.has_gpus else "int8"
 
     width = (choices | given)["encoder_embed_dim"]
     choices |= choose_optimizer(

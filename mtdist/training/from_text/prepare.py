@@ -147,7 +147,8 @@ def _choose_training(
 def _estimate_hardware(placement: Placement, gpus: int) -> Hardware:
     local_ranks = len(placement.local_ranks)
     flops = _FLOPS_PER_GPU * local_ranks if gpus else _FLOPS_PER_CORE * count_cores()
-    return Hardware(placement.nominal_world_size, flops * placement.world_size / local_ranks)
+    total_flops = flops * placement.world_size / local_ranks
+    return Hardware(placement.nominal_world_size, total_flops, has_gpus=bool(gpus))
 
 
 def _read_starting_model(config: TrainConfig) -> StartingModel | None:

@@ -20,6 +20,7 @@ _TOPICS = {
     "CorporaConfig": "data",
     "ModelConfig": "model",
     "OptimizationConfig": "training",
+    "DeviceConfig": "training",
     "ScheduleConfig": "schedule",
     "BatchLimitsConfig": "batch",
     "BatchConfig": "batch",
@@ -63,7 +64,7 @@ def log_choices(choices: Values, *, is_resumed: bool) -> None:
     """Log the choices as the flags that would set them, with a line for each topic."""
     by_topic: dict[str, list[str]] = {}
     for name, option in collect_options(TrainConfig).items():
-        if name in choices and (choices[name] or option.field.default != choices[name]):
+        if name in choices and _is_worth_logging(choices[name], option.field.default):
             topic = _TOPICS.get(option.section.__name__, "saving")
             by_topic.setdefault(topic, []).append(_format_flag(name, choices[name]))
     when = "at this run's first start" if is_resumed else "for this text"
@@ -75,6 +76,10 @@ def log_choices(choices: Values, *, is_resumed: bool) -> None:
             lines[-1:] = [f"{lines[-1]} {flag}"] if fits else [lines[-1], flag]
         for heading, line in zip_longest([topic], lines, fillvalue=""):
             logger.info("  %-11s%s", heading, line)
+
+
+def _is_worth_logging(choice: object, default: object) -> bool:
+    return choice != default or bool(choice and choice != "auto")
 
 
 def _format_flag(name: str, value: object) -> str:
