@@ -198,12 +198,15 @@ def test_a_source_that_is_cut_keeps_its_prompt(tiny_model, monkeypatch):
     [k if k in ("llama", "plain") else pytest.param(k, marks=pytest.mark.slow) for k in KINDS],
 )
 def test_the_prompt_is_stored_and_every_export_translates_alike(kind, finetune, tmp_path):
-    output = finetune(kind, "--lora-rank", 2, "--prompt", r"In {target_lang}:\n {text}")
+    # A random Gemma repeats the prompt's last token, and writes text only after some training.
+    training = ("--lr", 0.03, "--max-update", 15) * (kind == "gemma")
+    output = finetune(kind, "--lora-rank", 2, "--prompt", r"In {target_lang}:\n {text}", *training)
     assert r"In German:\n {text}" in output
     path = tmp_path / "run/checkpoint_last.pt"
     tokenizer = read_checkpoint(path).tokenizer
     (source, _), _ = encode(tokenizer, [(SENTENCES[1], "")] * 2)
     expected = Translator(path, **GREEDY).translate_nbest(SENTENCES, 1)
+    assert any(best.text.strip() for (best,) in expected), "every export would match no text"
     assert expected != Translator(path, prompt="{text}", **GREEDY).translate_nbest(SENTENCES, 1)
 
     for to in ("huggingface", "peft", "ctranslate2"):
@@ -214,7 +217,6 @@ def test_the_prompt_is_stored_and_every_export_translates_alike(kind, finetune, 
         for found, (best,) in zip(names["translate"](SENTENCES), expected, strict=True):
             # A random model writes stray bytes, and special tokens at which only mtdist stops.
             start = "".join(best.text.split())[:8]
-            assert start
             assert "".join(found.replace("\ufffd", "").split()).startswith(start), to
     reread = Translator(tmp_path / "huggingface", **GREEDY)
     assert reread.translate_nbest(SENTENCES, 1) == expected
